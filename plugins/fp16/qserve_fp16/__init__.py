@@ -1,0 +1,32 @@
+"""Unquantized Hugging Face checkpoints, which the core's `WeightLoader` reads as it is."""
+
+from __future__ import annotations
+
+from qserve_core import FLOAT_NAMES, Checkpoint, Claim, Format, WeightLoader, hookimpl
+
+
+@hookimpl
+def qserve_format() -> Format:
+    return Format(
+        contract=1,
+        summary="Unquantized weights in a Hugging Face folder",
+        tensors=("weight",),
+        types=FLOAT_NAMES,
+        head="plain; tied to the embedding if none is stored",
+    )
+
+
+@hookimpl
+def qserve_claim(checkpoint: Checkpoint) -> Claim | None:
+    if checkpoint.container != "huggingface":
+        return None
+    # Integer buffers, such as position ids and causal masks, are single rows or have more than two dimensions.
+    dtypes = {tensor.dtype for tensor in checkpoint.tensors.values() if len(tensor.shape) == 2 and tensor.shape[0] > 1}
+    if not dtypes or not dtypes <= set(FLOAT_NAMES):
+        return None
+    return Claim(f"every matrix is {' or '.join(sorted(dtypes))}", fallback=True)
+
+
+@hookimpl
+def qserve_loader(checkpoint: Checkpoint) -> WeightLoader:
+    return WeightLoader(checkpoint)
