@@ -1,0 +1,73 @@
+"""The one decoder, written against the ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from qserve_core import LayerSpec, ModelSpec
+from qserve_kernels.ops import Attention, Backend, Norm, Routing
+
+from .lowering import Lowering
+from .weights import LayerWeights, ModelWeights
+
+T = TypeVar("T")
+
+
+class Decoder(Generic[T]):
+    def __init__(self, backend: Backend[T], spec: ModelSpec) -> None:
+        self.backend, self.methods, self.spec = backend, Lowering(backend), spec
+
+    def record(self, weights: ModelWeights, advance: Callable[[], object]) -> None:
+        """Record the forward pass. `advance` is called after each layer."""
+        spec = self.spec
+        x = self.methods.embed(weights.embedding, spec.embedding_scale)
+        for layer, layer_spec in zip(weights.layers, spec.layers):
+            x = self._layer(x, layer, layer_spec, last=layer is weights.layers[-1])
+            advance()
+        logits = self.methods.linear(x, [weights.head], weights.norm, scale=spec.logit_scale)
+        self.backend.finish(logits, spec.logit_cap)
+
+    def _layer(self, x: T, layer: LayerWeights, layer_spec: LayerSpec, last: bool) -> T:
+        spec, backend = self.spec, self.backend
+        attention = Attention(
+            layer.q.weight.rows // spec.head_dim, layer.k.weight.rows // spec.head_dim, spec.head_dim,
+            spec.attention_scale, layer_spec.rope, layer_spec.window, spec.attention_cap,
+            layer.q_norm, layer.k_norm, spec.qk_norm == "projection",
+        )  # fmt: skip
+        mixed = backend.attention(
+            self.methods.linear(x, [layer.q, layer.k, layer.v], layer.before_attention), attention
+        )
+        if last:  # from here on, only the tokens that need logits matter
+            x, mixed = backend.outputs(x), backend.outputs(mixed)
+        mlp_input = backend.norm(x, layer.before_attention) if spec.norm_placement == "parallel" else x
+        self._add(
+            x, layer.after_attention, lambda into, scale: self.methods.linear(mixed, [layer.o], None, into, scale)
+        )
+        self._add(x, layer.after_mlp, lambda into, scale: self._feed_forward(mlp_input, layer, into, scale))
+        return x
+
+    def _add(self, x: T, norm: Norm | None, branch: Callable[[T | None, float], T]) -> None:
+        """Add a branch to the residual stream, through `norm` if there is one."""
+        if norm is None:
+            branch(x, self.spec.residual_scale)
+        else:
+            self.backend.norm(branch(None, 1.0), norm, x, self.spec.residual_scale)
+
+    def _feed_forward(self, x: T, layer: LayerWeights, into: T | None, scale: float) -> T:
+        methods, mixture, experts = self.methods, layer.mixture, self.spec.experts
+        if mixture is None or experts is None:
+            assert layer.mlp
+            return methods.mlp(x, layer.mlp, layer.before_mlp, into, scale)
+        x = self.backend.norm(x, layer.before_mlp)
+        logits = methods.linear(x, [mixture.router])
+        routing = Routing(experts.top_k, "renormalized" if experts.renormalize else "softmax")
+        if layer.mlp and experts.adapter_scale is not None:
+            dense = methods.mlp(x, layer.mlp)
+            adapted = methods.experts(dense, logits, mixture.experts, routing, dense, experts.adapter_scale)
+            return self.backend.norm(adapted, None, into, scale)
+        out = methods.experts(x, logits, mixture.experts, routing, into, scale)
+        if mixture.shared and mixture.shared_gate:
+            gate = methods.linear(x, [mixture.shared_gate])
+            methods.experts(x, gate, [mixture.shared], Routing(1, "sigmoid"), out, scale)
+        return out

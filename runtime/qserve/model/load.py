@@ -1,0 +1,60 @@
+"""Loading: from an open checkpoint to a runner."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+
+from qserve_core import LinearMethod
+from qserve_kernels import create_backend
+from qserve_kernels.columns import stored_bytes
+from qserve_kernels.runner import Runner
+
+from ..options import Options
+from ..progress import progress
+from ..source import Source
+from .decoder import Decoder
+from .placement import place
+from .spec import build_spec
+from .weights import ModelWeights, pull_weights
+
+log = logging.getLogger("qserve")
+
+
+@dataclass(frozen=True)
+class Model:
+    runner: Runner
+    vocab_size: int  # columns in a row of logits
+    weight_bytes: int
+    paged: bool = True  # if not, it serves one sequence at a time, from position 0 on and with no going back
+
+
+def weight_bytes(weights: ModelWeights) -> int:
+    """What the backend will hold. A weight with no packed form stays in its mapped file."""
+
+    def held(method: LinearMethod) -> int:
+        packed = method.packed()
+        return stored_bytes(packed) if packed else 0
+
+    return sum(map(held, weights.matrices.values()))
+
+
+def load_model(source: Source, options: Options) -> Model:
+    config = source.loader.config()
+    spec = build_spec(config)
+    weights = pull_weights(source.loader, spec)
+    nbytes = weight_bytes(weights)
+    name, settings = place(spec, config, source.detection.plugin, nbytes, options)
+    backend = create_backend(name, settings)
+    try:
+        with progress("Loading", len(spec.layers)) as advance:
+            Decoder(backend, build_spec(config, settings.context)).record(weights, advance)
+    except BaseException:
+        backend.close()
+        raise
+    log.info(
+        "%s (%s), %s, on %s with the %s backend: %s; %s KV cache; context %d",
+        source.detection.plugin.name, source.detection.reason, spec.architecture, settings.device, name,
+        backend.arithmetic, settings.kv_dtype, settings.context,
+    )  # fmt: skip
+    return Model(backend, spec.vocab_size, nbytes)
