@@ -66,10 +66,10 @@ class Lowering(Generic[T]):
 
     def _linear(self, projection: Projection) -> Linear[PackedWeight] | None:
         packed = self._packed_form(projection.weight)
-        return packed and Linear(packed, projection.bias)
+        return Linear(packed, projection.bias) if packed else None
 
     def _mlp(self, mlp: FeedForward) -> Mlp[PackedWeight] | None:
-        gate, up, down = mlp.gate and self._linear(mlp.gate), self._linear(mlp.up), self._linear(mlp.down)
+        gate, up, down = (self._linear(part) if part else None for part in (mlp.gate, mlp.up, mlp.down))
         if not up or not down or (mlp.gate and not gate):
             return None
         # Gate and up produce their rows in the order in which down stores its columns, which saves a gather.

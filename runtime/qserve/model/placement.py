@@ -8,9 +8,9 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from qserve_core import FLOAT_NAMES, FloatName, ModelSpec, Plugin, QServeError
+from qserve_core import FLOAT_NAMES, ModelSpec, Plugin, QServeError
 from qserve_kernels.runner import KV_BYTES, PAGE, KvDtype, Settings
 
 from ..options import Options
@@ -23,6 +23,7 @@ CPU_KV_BYTES = 4 * GIB  # the default cap, unless one whole context needs more
 GPU_RESERVE = GIB  # for activations, graphs and the CUDA context
 SHORTEST_CONTEXT = 2048  # a model that leaves no room for this many positions does not fit
 STEP_TOKENS = {"cpu": 192, "cuda": 2048}
+_EIGHT_BIT: dict[str, KvDtype] = {"fp8": "fp8_e4m3", "fp8_e4m3": "fp8_e4m3", "fp8_e5m2": "fp8_e5m2"}
 
 
 class Placement(NamedTuple):
@@ -48,7 +49,7 @@ def place(spec: ModelSpec, config: Mapping[str, Any], plugin: Plugin, weight_byt
         dtype = "float16" if requested == "auto" and dtype == "bfloat16" else dtype
     else:
         dtype = plugin.dtype_policy(kind).resolve(requested, stored if kind == "cuda" else "float32", safe)
-    kv_dtype = _kv_dtype(options, dtype)
+    kv_dtype = _EIGHT_BIT.get(options.kv_cache_dtype, dtype)
 
     page_bytes = kv_bytes_per_token(spec, kv_dtype) * PAGE
     wanted = options.max_model_len or spec.context
@@ -74,10 +75,6 @@ def place(spec: ModelSpec, config: Mapping[str, Any], plugin: Plugin, weight_byt
     max_outputs = min(max_tokens, max(options.max_num_seqs, 64))
     threads = options.threads or usable_cores()
     return Placement(backend, Settings(device, dtype, kv_dtype, pages, context, max_tokens, max_outputs, threads))
-
-
-def _kv_dtype(options: Options, dtype: FloatName) -> KvDtype:
-    return cast(KvDtype, {"auto": dtype, "fp8": "fp8_e4m3"}.get(options.kv_cache_dtype, options.kv_cache_dtype))
 
 
 def _size(nbytes: int) -> str:

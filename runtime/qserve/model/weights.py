@@ -25,9 +25,14 @@ _BUFFERS = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_c
 _NORM_NAMES = {
     "pre": ("input_layernorm", None, "post_attention_layernorm", None),
     "post": (None, "post_attention_layernorm", None, "post_feedforward_layernorm"),
-    "sandwich": ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+    "sandwich": (
+        "input_layernorm",
+        "post_attention_layernorm",
+        "pre_feedforward_layernorm",
+        "post_feedforward_layernorm",
+    ),
     "parallel": ("input_layernorm", None, None, None),
-}  # fmt: skip
+}
 
 
 @dataclass(frozen=True)
@@ -134,7 +139,7 @@ class _Puller:
         dense = experts is None or experts.adapter_scale is not None
         mlp = self.mlp(f"{prefix}.mlp", spec.mlp_size) if dense else None
         before, after, before_mlp, after_mlp = (norm or None for norm in norms)
-        mixture = experts and self.mixture(prefix, experts)
+        mixture = self.mixture(prefix, experts) if experts else None
         return LayerWeights(before, after, before_mlp, after_mlp, q, k, v, o, q_norm, k_norm, mlp, mixture)
 
     def rotated(self, projection: Projection, norm_module: str, heads: int) -> tuple[Projection, Norm | None]:
