@@ -48,6 +48,11 @@ class WeightLoader:
         """
         return None
 
+    def stored_rows(self, module: str, suffix: str, rows: int, multiple: int) -> int:
+        """`rows`, rounded up to a multiple if the last dimension of the module's tensor is padded so."""
+        tensor, padded = self.checkpoint.tensors.get(f"{module}.{suffix}"), -(-rows // multiple) * multiple
+        return padded if tensor and tensor.shape[-1:] == (padded,) else rows
+
     def linear(self, module: str, rows: int, columns: int) -> LinearMethod:
         """A module's matrix, quantized or not."""
         method = self.quantized(module, rows, columns)

@@ -119,6 +119,14 @@ class Segment:
         return codes * scales[:, groups] - offsets[:, groups]
 
 
+def _names_each_once(order: Indices, stored: int, columns: int) -> bool:
+    if order.shape != (stored,) or order.min(initial=0) < -1 or order.max(initial=0) >= columns:
+        return False
+    seen = np.zeros(columns + 1, bool)
+    seen[order] = True
+    return bool(seen[:-1].all()) and np.count_nonzero(order >= 0) == columns
+
+
 class PackedWeight(LinearMethod):
     """Segments side by side. Stored column `j` multiplies input `inputs[j]`, or nothing if that is -1."""
 
@@ -128,13 +136,13 @@ class PackedWeight(LinearMethod):
         """`columns`, the number of inputs, is that of the stored columns unless some of them are padding."""
         stored = sum(segment.columns for segment in segments)
         super().__init__(rows, stored if columns is None else columns)
-        order = np.arange(stored) if inputs is None else np.asarray(inputs, np.intp)
-        if order.shape != (stored,) or not np.array_equal(np.sort(order[order != -1]), np.arange(self.columns)):
+        order = None if inputs is None else np.asarray(inputs, np.intp)
+        if not (stored == self.columns if order is None else _names_each_once(order, stored, self.columns)):
             raise PluginError(f"inputs must name each of {self.columns} inputs once, over {stored} stored columns")
         if any(segment.columns < 1 for segment in segments):
             raise PluginError("a segment cannot be empty")
         self.segments = tuple(segments)
-        self.inputs = None if np.array_equal(order, np.arange(stored)) else order
+        self.inputs = None if order is None or np.array_equal(order, np.arange(stored)) else order
 
     @classmethod
     def from_values(cls, values: Array) -> PackedWeight:

@@ -146,11 +146,11 @@ class Registry:
 
     def _describe(self, checkpoint: Checkpoint) -> str:
         settings = checkpoint.config.get("quantization_config")
-        method = settings.get("quant_method") if isinstance(settings, dict) else None
+        stated = settings if isinstance(settings, dict) else {}
         odd = (t for t in checkpoint.tensors.values() if not t.name.endswith((".weight", ".bias")))
         example = next(odd, None) or next(iter(checkpoint.tensors.values()), None)
         facts = [f"it holds tensors such as {example.name} ({example.dtype})" if example else "it holds no tensors"]
-        facts += [f"its quant_method is {method}"] if method else []
+        facts += [f"its {key} is {stated[key]!s:.60}" for key in ("quant_method", "version") if stated.get(key)]
         return "; ".join(facts + [f"plugin {name} is broken ({why})" for name, why in self.failures.items()])
 
 

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
 from qserve_core import FLOAT_NAMES, Checkpoint, Claim, Format, WeightLoader, hookimpl
+from qserve_kernels.synthetic import write_random
 
 
 @hookimpl
@@ -20,8 +26,8 @@ def qserve_format() -> Format:
 def qserve_claim(checkpoint: Checkpoint) -> Claim | None:
     if checkpoint.container != "huggingface":
         return None
-    # Integer buffers, such as position ids and causal masks, are single rows or have more than two dimensions.
-    dtypes = {tensor.dtype for tensor in checkpoint.tensors.values() if len(tensor.shape) == 2 and tensor.shape[0] > 1}
+    # Integer buffers, such as position ids and causal masks, are single rows or have four dimensions.
+    dtypes = {t.dtype for t in checkpoint.tensors.values() if len(t.shape) in (2, 3) and t.shape[0] > 1}
     if not dtypes or not dtypes <= set(FLOAT_NAMES):
         return None
     return Claim(f"every matrix is {' or '.join(sorted(dtypes))}", fallback=True)
@@ -30,3 +36,8 @@ def qserve_claim(checkpoint: Checkpoint) -> Claim | None:
 @hookimpl
 def qserve_loader(checkpoint: Checkpoint) -> WeightLoader:
     return WeightLoader(checkpoint)
+
+
+@hookimpl
+def qserve_random_writers() -> Mapping[str, Callable[[Mapping[str, Any], Path], Path]]:
+    return {dtype: functools.partial(write_random, dtype=dtype) for dtype in FLOAT_NAMES}
