@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from qserve_core import Checkpoint, Detection, WeightLoader, installed_plugins
+
+from .hub import fetch
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,6 @@ class Source:
 
 def open_source(model: str | os.PathLike[str], quant: str | None = None, revision: str | None = None) -> Source:
     registry = installed_plugins()
-    checkpoint = registry.open(Path(model).expanduser())
+    checkpoint = registry.open(fetch(model, revision))
     detection = registry.detect(checkpoint, quant)
     return Source(checkpoint, detection, detection.plugin.loader(checkpoint))

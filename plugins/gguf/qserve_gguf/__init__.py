@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from qserve_core import Checkpoint, Claim, DtypePolicy, Format, WeightLoader, hookimpl
 
 from .container import CONTAINER, SUFFIX, open_gguf
 from .families import FAMILIES, MIXTRAL
 from .loader import GgufLoader
+from .recipes import RECIPES
 from .tensor_types import BLOCK_TYPES
 
 
@@ -49,3 +53,10 @@ def qserve_loader(checkpoint: Checkpoint) -> WeightLoader:
 def qserve_dtype_policy(device: str) -> DtypePolicy:
     # A file does not say which dtype its model was trained in, and bfloat16 has the range for all of them.
     return DtypePolicy(preferred="bfloat16" if device == "cuda" else None)
+
+
+@hookimpl
+def qserve_random_writers() -> Mapping[str, Callable[[Mapping[str, Any], Path], Path]]:
+    from .synthetic import write_random
+
+    return {recipe: functools.partial(write_random, recipe) for recipe in RECIPES}

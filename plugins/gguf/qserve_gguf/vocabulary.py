@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer, decoders, models, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from qserve_core import Array, Vocabulary
 from qserve_core.vocabulary import TokenType, sentencepiece_tokenizer, whole_tokens
@@ -13,6 +14,7 @@ from qserve_core.vocabulary import TokenType, sentencepiece_tokenizer, whole_tok
 from .metadata import Metadata
 from .pretokenizers import SPLITTINGS
 
+MAX_RESPELT = 256  # each costs a regular expression for every decoded token
 _ASK = "name the original tokenizer with --tokenizer"
 _TEMPLATE = "tokenizer.chat_template"
 _SPECIAL_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -41,10 +43,10 @@ def read_vocabulary(metadata: Metadata, notes: list[str]) -> Vocabulary:
     if model == "llama":
         tokenizer, adds_bos = _sentencepiece(metadata, tokens, types), True
     else:
-        splitting = SPLITTINGS[_splitting_name(metadata, ids, notes)]
+        splitting, whole = SPLITTINGS[_splitting_name(metadata, ids, notes)], whole_tokens(tokens, types)
         tokenizer, adds_bos = Tokenizer(_byte_pairs(keys, ids, splitting.whole_words)), splitting.adds_bos
-        tokenizer.pre_tokenizer, tokenizer.decoder = splitting.pre_tokenizer(), decoders.ByteLevel()
-        tokenizer.add_tokens(whole_tokens(tokens, types))
+        tokenizer.pre_tokenizer, tokenizer.decoder = splitting.pre_tokenizer(), _byte_decoder(whole)
+        tokenizer.add_tokens(whole)
     added = [
         name for name, default in (("bos", adds_bos), ("eos", False)) if keys.get(f"add_{name}_token", bool, default)
     ]
@@ -122,6 +124,15 @@ def _byte_pairs(keys: Metadata, ids: dict[str, int], whole_words: bool) -> model
         return models.BPE(ids, merges, ignore_merges=whole_words)
     except Exception as error:  # the library has no narrower class
         raise keys.error("merges", f"do not fit the tokens: {error!s:.200}") from None
+
+
+def _byte_decoder(whole: Sequence[AddedToken]) -> decoders.Decoder:
+    """Whole tokens are plain text, so one such as "ü" is respelt before it can be mistaken for the byte alphabet."""
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    texts = [token.content for token in whole if not token.content.isascii() and alphabet.issuperset(token.content)]
+    steps = [decoders.Replace(Regex(rf"\A{re.escape(text)}\z"), to_bytes(text)[0][0]) for text in texts[:MAX_RESPELT]]
+    return decoders.Sequence([*steps, decoders.ByteLevel()]) if steps else decoders.ByteLevel()
 
 
 def _framing(added: dict[str, int], tokens: Sequence[str]) -> processors.TemplateProcessing:
