@@ -1,0 +1,114 @@
+"""Reading one block of a strip, packed or already unpacked. This is the only code that decodes weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from qserve_core import Encoding, Plain
+
+from ..columns import UNIT
+from .emit import F32, I8, I16, I32, V, const, floats, load, loop, store
+from .functions import load_narrow
+from .isa import Isa
+from .layout import QUADS, Layout, Scheme, pieces
+
+
+def counted(count: int) -> Iterator[V]:
+    """A run-time loop, unless it has one turn."""
+    return loop(0, count) if count > 1 else iter([const(0)])
+
+
+def plain_column(isa: Isa, encoding: Plain, block: V, column: int) -> V:
+    if encoding.dtype == "bfloat16":
+        pairs = load(block + column // 2 * 4 * isa.strip, I32, isa.strip)
+        return (pairs & ~0xFFFF if column % 2 else pairs << 16).view(F32)
+    size = 2 if encoding.dtype == "float16" else 4
+    return load_narrow(isa, block + column * size * isa.strip, encoding.dtype, isa.strip)
+
+
+class StagedBlock:
+    """A block as `Scheme.staged_bytes` lays it out."""
+
+    def __init__(self, isa: Isa, scheme: Scheme, at: V) -> None:
+        self.isa, self.scheme, self.at = isa, scheme, at
+
+    def factor_address(self, group: V | int, which: int) -> V:
+        return self.at + (group * (1 + self.scheme.offsets) + which) * (4 * self.isa.strip)
+
+    def codes_address(self, unit: V, quad: int, digit: int) -> V:
+        isa, digits = self.isa, len(self.isa.digits(self.scheme.largest))
+        return self.at + self.scheme.factor_bytes(isa) + ((unit * QUADS + quad) * digits + digit) * (4 * isa.strip)
+
+    def factor(self, group: V | int, which: int) -> V:
+        """The rows' scales (0), or the offsets to subtract (1)."""
+        return floats(self.factor_address(group, which), self.isa.strip)
+
+    def codes(self, unit: V, quad: int, digit: int) -> V:
+        return load(self.codes_address(unit, quad, digit), I8, 4 * self.isa.strip)
+
+
+class PackedBlock:
+    """A block as `Layout` lays it out. Two-level factors are multiplied out at once, into `staged`."""
+
+    def __init__(self, isa: Isa, encoding: Encoding, at: V, scratch: V) -> None:
+        self.isa, self.encoding, self.layout, self.at = isa, encoding, Layout(encoding), at
+        self.scheme = self.layout.scheme(isa)
+        self.staged = StagedBlock(isa, self.scheme, scratch)
+        if encoding.block:
+            for which in range(1 + self.scheme.offsets):
+                first = self._first_level(0, which)
+                for group in range(self.layout.groups):
+                    store(
+                        self.staged.factor_address(group, which), first * self._sub(which * self.layout.groups + group)
+                    )
+
+    def factor(self, group: V | int, which: int) -> V:
+        return self.staged.factor(group, which) if self.encoding.block else self._first_level(group, which)
+
+    def codes(self, unit: V, quad: int, digit: int) -> V:
+        """One of the digits in which the instruction set multiplies a quad's unsigned codes."""
+        digits = self.isa.digits(self.scheme.largest)
+        return self._bits(unit, quad, digits[digit][0], 15 if len(digits) > 1 else 255)
+
+    def values(self, unit: V, quad: int) -> list[V]:
+        """A quad's four columns as floats."""
+        group = (unit * UNIT + quad * 4) // self.encoding.group
+        words, scale = self._bits(unit, quad, 0, 255).view(I32), self.factor(group, 0)
+        columns = [((words >> 8 * byte & 255) - self.layout.center).to(F32) * scale for byte in range(4)]
+        return [column - self.factor(group, 1) for column in columns] if self.scheme.offsets else columns
+
+    def _bits(self, unit: V, quad: int, low: int, mask: int) -> V:
+        """(code >> low) & mask, for each byte."""
+        codebook = self.encoding.codebook
+        if codebook:
+            table = [(entry + self.layout.center) >> low & mask for entry in codebook]
+            return self.isa.look_up(table, self._stored_bits(unit, quad, 0, 255))
+        return self._stored_bits(unit, quad, low, mask)
+
+    def _stored_bits(self, unit: V, quad: int, low: int, mask: int) -> V:
+        rows, bits = self.isa.strip, self.encoding.bits
+        value = const(0, I16, 2 * rows)
+        for vector, position, shift, width in pieces(bits)[quad]:
+            word = load(self.at + (self.layout.codes_at + (unit * bits + vector) * 4) * rows, I16, 2 * rows)
+            move = position - shift + low
+            value |= (word >> move if move >= 0 else word << -move) & 0x0101 * ((2**width - 1) << shift >> low & mask)
+        return value.view(I8)
+
+    def _first_level(self, index: V | int, which: int) -> V:
+        layout, rows = self.layout, self.isa.strip
+        if which and self.encoding.offset == "zero":
+            zeros = load(self.at + (index + layout.offsets_at) * rows, I8, rows)
+            return zeros.to(I32, signed=False).to(F32) * self._first_level(index, 0)
+        at = self.at + (index * layout.scale_size + which * layout.offsets_at) * rows
+        return load_narrow(self.isa, at, self.encoding.scale_dtype, rows)
+
+    def _sub(self, index: int) -> V:
+        rows, bits = self.isa.strip, self.encoding.sub_bits
+        word, position = divmod(index * bits, 32)
+        at = self.at + (self.layout.subs_at + word * 4) * rows
+        value = load(at, I32, rows) >> position
+        if position + bits > 32:
+            value |= load(at + 4 * rows, I32, rows) << 32 - position
+        if self.scheme.offsets:
+            return (value & (2**bits - 1)).to(F32)
+        return (value << 32 - bits).signed_shift(32 - bits).to(F32)

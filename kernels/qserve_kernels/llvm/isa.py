@@ -1,0 +1,137 @@
+"""The instruction sets. No other file knows one from another."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from qserve_core import QServeError
+
+from .emit import I8, I16, I32, V, assembly, const, intrinsic, join, pinned, type_of
+
+_PAIRS = "llvm.x86.avx2.pmadd.ub.sw"
+_SHUFFLE_256 = "llvm.x86.avx2.pshuf.b"
+_TABLE = "llvm.aarch64.neon.tbl1.v16i8"
+_AVX2 = ("avx2", "fma", "f16c")
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    features: tuple[str, ...]  # what a CPU needs, and all that the code may use
+    lanes: int  # int32 lanes in a register
+    strip: int  # weight rows that are stored and multiplied side by side
+    tile: int  # tokens in a register tile of a matrix product
+    queries: int  # rows in a register tile of attention
+    ahead: int  # bytes by which prefetches lead the stream of weights
+    dot: str = ""  # the intrinsic that multiplies bytes
+    largest_code: int = 127  # that it can take
+    shuffle: str = ""  # the intrinsic that looks bytes up in a table of 16
+    pause: str = ""
+    halves: bool = True  # whether it converts float16
+    pair_dot: str = ""  # the intrinsic that multiplies pairs of bfloat16
+
+    def digits(self, largest: int) -> list[tuple[int, int]]:
+        """The (shift, largest value) of the pieces in which codes up to `largest` are multiplied."""
+        return [(0, largest)] if largest <= self.largest_code else [(0, 15), (4, 15)]
+
+    def look_up(self, table: Sequence[int], codes: V) -> V:
+        """table[code] for each byte."""
+        entries = [*table, *[0] * (16 - len(table))]
+        if not self.shuffle:
+            return functools.reduce(
+                lambda found, code: codes.eq(code).where(codes.like(table[code]), found), range(len(table)), codes
+            )
+        tables = const(entries * (self.lanes // 4), I8, 4 * self.lanes)
+        return join([intrinsic(self.shuffle, part.ir.type, tables, part) for part in codes.split(4 * self.lanes)])
+
+    def dots(
+        self, codes: Callable[[int, int], V], acts: Callable[[int, int], V], starts: list[V], quads: int, largest: int
+    ) -> list[V]:
+        """Each token's `starts` plus its exact dot products with a strip's rows, over `quads` times four columns.
+
+        `codes(quad, digit)` gives four unsigned bytes for each row, and `acts(quad, token)` four signed bytes in an
+        int32. The result is one int32 for each row, for each token.
+        """
+        totals = [[start.splat(self.lanes)] * (self.strip // self.lanes) for start in starts]
+        in_int32 = self.dot not in ("", _PAIRS)
+        for digit, (shift, peak) in enumerate(self.digits(largest)):
+            # As many sums of pairs as fit in int16 are added up before they are widened.
+            run = quads if in_int32 else min(quads, 32767 // (2 * 127 * peak))
+            direct = in_int32 and not shift
+            for first in range(0, quads, run):
+                partial: list[list[V | None]] = [[total if direct else None for total in row] for row in totals]
+                for quad in range(first, min(first + run, quads)):
+                    registers = codes(quad, digit).split(4 * self.lanes)
+                    for token, sums in enumerate(partial):
+                        x = acts(quad, token).splat(self.lanes).view(I8)
+                        sums[:] = [self._multiply_add(total, w, x) for total, w in zip(sums, registers)]
+                    assembly()  # or the compiler starts every load early, and spills
+                for row, sums in zip(totals, partial):
+                    row[:] = [
+                        part if direct else total + self._widen(part, shift) for total, part in zip(row, sums) if part
+                    ]
+        return [join(row) for row in totals]
+
+    def _multiply_add(self, total: V | None, codes: V, acts: V) -> V:
+        """Add byte products to one register: by fours in int32, or by twos in int16."""
+        if self.dot == _PAIRS:
+            pairs = intrinsic(_PAIRS, type_of(I16, 16), codes, acts)
+            return pinned(total + pairs if total else pairs)  # or the compiler reorders the chain, and spills
+        if self.dot:
+            total = total or const(0, I32, self.lanes)
+            return intrinsic(self.dot, total.ir.type, total, codes, acts)
+        codes, acts = codes.view(I16), acts.view(I16)
+        pairs = (codes & 255) * (acts << 8).signed_shift(8) + (codes >> 8) * acts.signed_shift(8)
+        return total + pairs if total else pairs
+
+    def _widen(self, total: V, shift: int) -> V:
+        """The result of `_multiply_add` as int32 lanes, shifted left."""
+        if self.dot == _PAIRS:
+            return intrinsic("llvm.x86.avx2.pmadd.wd", type_of(I32, 8), total, total.like(1 << shift))
+        if not self.dot:
+            total = (total.view(I32) << 16).signed_shift(16) + total.view(I32).signed_shift(16)
+        return total << shift
+
+
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_VNNI = "llvm.x86.avx512.vpdpbusd"
+_SHUFFLE_512 = "llvm.x86.avx512.pshuf.b.512"
+
+# Best first.
+ISAS = {
+    isa.name: isa
+    for isa in (
+        Isa("avx512", _AVX512, 16, 32, 6, 12, 4096, f"{_VNNI}.512", 255, _SHUFFLE_512, "pause"),
+        Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 16, 4, 6, 2048, f"{_VNNI}.256", 255, _SHUFFLE_256, "pause"),
+        Isa("avx2", _AVX2, 8, 16, 4, 6, 2048, _PAIRS, 127, _SHUFFLE_256, "pause"),
+        Isa("neon_i8mm", ("dotprod", "i8mm"), 4, 16, 3, 6, 2048, "llvm.aarch64.neon.usdot.v4i32.v16i8", 255, _TABLE, "yield"),
+        Isa("neon", ("dotprod",), 4, 16, 3, 6, 2048, "llvm.aarch64.neon.sdot.v4i32.v16i8", 127, _TABLE, "yield"),
+        Isa("generic", (), 4, 8, 4, 4, 1024, halves=False),
+    )
+}  # fmt: skip
+
+
+@functools.cache
+def host_isas() -> tuple[Isa, ...]:
+    """Those that this CPU runs, best first."""
+    try:
+        features = dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot ask on every system
+        features = {}
+    # On macOS LLVM reports no features, but every Apple CPU has the dot product.
+    features.setdefault("dotprod", llvm.get_host_cpu_name().startswith("apple-"))
+    return tuple(isa for isa in ISAS.values() if all(features.get(feature) for feature in isa.features))
+
+
+def chosen_isa() -> Isa:
+    """The best one, unless QSERVE_ISA names another."""
+    names = [isa.name for isa in host_isas()]
+    name = os.environ.get("QSERVE_ISA") or names[0]
+    if name not in names:
+        raise QServeError(f"QSERVE_ISA is {name}, but this CPU runs {', '.join(names)}")
+    return ISAS[name]

@@ -1,0 +1,189 @@
+"""The inner kernels of a matrix product: a run of a strip's blocks times one tile of tokens.
+
+All of them do the same arithmetic in the same order, so a token's result does not depend on its batch.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from qserve_core import Encoding, Plain
+
+from ..columns import UNIT
+from .blocks import PackedBlock, StagedBlock, counted, plain_column
+from .emit import F32, I8, I32, LANES, LINE, V, Var, assembly, const, floats, join, load, loop, prefetch, store
+from .functions import ROUNDER, ROUNDER_BITS
+from .isa import Isa
+from .layout import FLOATS, QUADS, Layout, Scheme, block_shape
+
+PROBES = 6  # prefetches for each unit that a staged product multiplies
+
+
+def quantize(values: V, blocks: V, out: V, stride: V, center: V, *, scheme: Scheme) -> None:
+    """Kernel: one token's floats into its records, which lie `stride` apart."""
+    for index in loop(0, blocks):
+        source, record = values + index * (4 * scheme.block), out + index * stride
+        if scheme == FLOATS:
+            store(record, floats(source, UNIT))
+            continue
+        # Magnitudes are compared as integers, so that a NaN wins and reaches the result.
+        magnitudes = [load(source + at, I32, LANES) & 0x7FFFFFFF for at in range(0, 4 * scheme.block, LINE)]
+        peak = functools.reduce(V.max, magnitudes).fold(V.max).view(F32).max(1e-30)
+        store(record + scheme.block, peak * (1 / 127))
+        inverse = const(127.0, F32) / peak
+        for group in counted(scheme.groups):
+            first = group * scheme.group
+            codes = [
+                floats(source + (first + at) * 4).fma(inverse, ROUNDER).view(I32) - ROUNDER_BITS
+                for at in range(0, scheme.group, LANES)
+            ]
+            store(record + first, join([part.to(I8) for part in codes]))
+            total = functools.reduce(lambda a, b: a + b, codes).sum() * -1
+            store(record + scheme.block + 4 + group * 4, total.to(F32) if scheme.offsets else total * center.to(I32))
+
+
+def _integer_products(block: PackedBlock | StagedBlock, records: list[V], on_unit: Callable[[V], None]) -> list[V]:
+    """Each token's product with a block, in units of the token's step."""
+    isa, scheme = block.isa, block.scheme
+    units = max(1, scheme.group // UNIT)  # in one turn of the loop
+    groups, quads = max(1, UNIT // scheme.group), scheme.group // 4
+    totals = [Var(const(-0.0, F32, isa.strip)) for _ in records]
+    for turn in counted(scheme.block // (units * UNIT)):
+        for half in range(groups):
+            group, first = turn * groups + half, half * quads
+
+            def codes(quad: int, digit: int, turn: V = turn, first: int = first) -> V:
+                unit, quad = divmod(first + quad, QUADS)
+                if quad == digit == 0:
+                    on_unit(turn * units + unit)
+                return block.codes(turn * units + unit, quad, digit)
+
+            def acts(quad: int, token: int, group: V = group) -> V:
+                return load(records[token] + group * scheme.group + 4 * quad, I32)
+
+            sums = [load(record + scheme.block + 4 + group * 4, I32) for record in records]
+            starts = [const(0, I32)] * len(records) if scheme.offsets else sums
+            products = isa.dots(codes, acts, starts, quads, scheme.largest)
+            scale, offset = block.factor(group, 0), block.factor(group, 1) if scheme.offsets else None
+            for total, product, negated in zip(totals, products, sums):
+                value = product.to(F32).fma(scale, total.get())
+                total.set(offset.fma(negated.view(F32), value) if offset else value)
+            assembly()
+    return [total.get() for total in totals]
+
+
+def _float_products(isa: Isa, encoding: Plain, block: V, records: list[V]) -> list[V]:
+    totals = [const(-0.0, F32, isa.strip)] * len(records)
+    for column in range(UNIT):
+        weights = plain_column(isa, encoding, block, column)
+        totals = [weights.fma(load(record + 4 * column, F32), total) for record, total in zip(records, totals)]
+        assembly()
+    return totals
+
+
+def _accumulate(
+    isa: Isa, scheme: Scheme, tokens: int, blocks: V, acts: V, stride: V, sums: V,
+    products: Callable[[V, list[V]], list[V]],
+) -> None:  # fmt: skip
+    """sums[token] += the products with each block. They stay in registers where those are not needed otherwise."""
+    addresses = [sums + token * 4 * isa.strip for token in range(tokens)]
+    held = [Var(floats(at, isa.strip)) for at in addresses] if scheme.group and scheme.groups == 1 else []
+    for index in loop(0, blocks):
+        records = [acts + index * stride + token * scheme.record_bytes for token in range(tokens)]
+        for token, product in enumerate(products(index, records)):
+            before = held[token].get() if held else floats(addresses[token], isa.strip)
+            after = product.fma(load(records[token] + scheme.block, F32), before) if scheme.group else product + before
+            if held:
+                held[token].set(after)
+            else:
+                store(addresses[token], after)
+    for at, total in zip(addresses, held):
+        store(at, total.get())
+
+
+def _prefetcher(isa: Isa, encoding: Encoding | Plain, block: V) -> Callable[[V], None]:
+    """A function that prefetches a unit's share of the stream ahead of `block`."""
+    columns, size = block_shape(encoding)
+    share = -(-size * isa.strip * UNIT // columns)
+
+    def on_unit(unit: V) -> None:
+        for at in range(0, share, LINE):
+            prefetch(block + unit * share + (isa.ahead + at))
+
+    return on_unit
+
+
+def packed_product(
+    weights: V, blocks: V, acts: V, stride: V, sums: V, scratch: V, *, isa: Isa, encoding: Encoding | Plain, tokens: int
+) -> None:
+    """Kernel for a single tile: the weights are unpacked in registers as they stream by."""
+
+    def products(index: V, records: list[V]) -> list[V]:
+        block = weights + index * (block_shape(encoding)[1] * isa.strip)
+        if isinstance(encoding, Encoding):
+            return _integer_products(
+                PackedBlock(isa, encoding, block, scratch), records, _prefetcher(isa, encoding, block)
+            )
+        _prefetcher(isa, encoding, block)(const(0))
+        return _float_products(isa, encoding, block, records)
+
+    scheme = Layout(encoding).scheme(isa) if isinstance(encoding, Encoding) else FLOATS
+    _accumulate(isa, scheme, tokens, blocks, acts, stride, sums, products)
+
+
+def staged_product(
+    staged: V, blocks: V, acts: V, stride: V, sums: V, upcoming: V, hop: V, *, isa: Isa, scheme: Scheme, tokens: int
+) -> None:
+    """Kernel for one of many tiles, on unpacked weights. It prefetches from `upcoming`, in steps of `hop` bytes."""
+    ahead = Var(upcoming)
+
+    def on_unit(unit: V) -> None:
+        for _ in range(PROBES):
+            prefetch(ahead.get())
+            ahead.add(hop)
+
+    def products(index: V, records: list[V]) -> list[V]:
+        block = staged + index * scheme.staged_bytes(isa)
+        if scheme.group:
+            return _integer_products(StagedBlock(isa, scheme, block), records, on_unit)
+        on_unit(const(0))
+        return _float_products(isa, Plain("float32"), block, records)
+
+    _accumulate(isa, scheme, tokens, blocks, acts, stride, sums, products)
+
+
+def stage_codes(weights: V, blocks: V, out: V, *, isa: Isa, encoding: Encoding) -> None:
+    """Kernel: unpack blocks to a byte for each digit, with float32 factors."""
+    layout = Layout(encoding)
+    scheme = layout.scheme(isa)
+    for index in loop(0, blocks):
+        at = weights + index * (layout.size * isa.strip)
+        block = PackedBlock(isa, encoding, at, out + index * scheme.staged_bytes(isa))
+        for group in range(0 if encoding.block else layout.groups):
+            for which in range(1 + scheme.offsets):
+                store(block.staged.factor_address(group, which), block.factor(group, which))
+        for unit in counted(layout.columns // UNIT):
+            codes = {
+                (quad, digit): block.codes(unit, quad, digit)
+                for quad in range(QUADS)
+                for digit in range(len(isa.digits(scheme.largest)))
+            }
+            for (quad, digit), value in codes.items():
+                store(block.staged.codes_address(unit, quad, digit), value)
+
+
+def stage_floats(weights: V, blocks: V, out: V, *, isa: Isa, encoding: Encoding | Plain) -> None:
+    """Kernel: dequantize blocks to float32 columns. The memory after them serves as scratch."""
+    (columns, size), column_bytes = block_shape(encoding), 4 * isa.strip
+    for index in loop(0, blocks):
+        at, target = weights + index * (size * isa.strip), out + index * (columns * column_bytes)
+        if isinstance(encoding, Plain):
+            for column in range(UNIT):
+                store(target + column * column_bytes, plain_column(isa, encoding, at, column))
+            continue
+        block = PackedBlock(isa, encoding, at, target + columns * column_bytes)
+        for unit in counted(columns // UNIT):
+            for quad in range(QUADS):
+                for byte, value in enumerate(block.values(unit, quad)):
+                    store(target + (unit * UNIT + quad * 4 + byte) * column_bytes, value)
