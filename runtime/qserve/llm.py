@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,9 +13,10 @@ import numpy as np
 
 from qserve_core import Floats, QServeError
 
+from .engine.chat import chat_readers
 from .engine.engine import Engine
 from .engine.intake import Intake, split_prompts
-from .engine.output import Completion, Reader
+from .engine.output import Completion, Piece, Reader
 from .engine.sequence import Sequence
 from .fields import Fields
 from .model.load import load_model
@@ -53,6 +54,16 @@ class LLM:
         """Continue a text, a list of ids, or a list of either. There are `n` results for each prompt, in order."""
         return self._complete(self._completions(split_prompts(prompts), sampling))
 
+    def chat(self, messages: Any, **sampling: Any) -> list[Completion]:
+        """Answer a conversation, `n` times. It also takes `tools` and the HTTP API's other chat fields."""
+        return self._complete(self._chat(messages, sampling))
+
+    def stream(self, prompt: Any, **sampling: Any) -> Generator[Piece, None, None]:
+        """The text of `generate`, or for a list of messages that of `chat`, as it comes. Closing it ends the work."""
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
+            return self._pieces(self._chat(prompt, sampling))
+        return self._pieces(self._completions(split_prompts(prompt), sampling))
+
     def logits(self, token_ids: Any) -> torch.Tensor:
         """Float32 logits [len(token_ids), vocabulary], from the same kernels that serve."""
         import torch
@@ -79,9 +90,22 @@ class LLM:
 
     def _completions(self, prompts: list[Any], values: dict[str, Any]) -> list[Reader]:
         fields = Fields(values)
-        sequences = self.intake.completions(prompts, fields, self.intake.sampling(fields))
+        readers = self.intake.completions(prompts, fields, self.intake.sampling(fields))
         fields.refuse_unread()
-        return [Reader(sequence, index) for index, sequence in enumerate(sequences)]
+        return readers
+
+    def _chat(self, messages: Any, values: dict[str, Any]) -> list[Reader]:
+        fields = Fields({**values, "messages": messages})
+        readers = chat_readers(self.intake, fields)
+        fields.refuse_unread()
+        return readers
+
+    def _pieces(self, readers: list[Reader]) -> Generator[Piece, None, None]:
+        with self._running(readers):
+            while unread := [reader for reader in readers if not reader.done]:
+                if not any(reader.ready for reader in unread):
+                    self.engine.step()
+                yield from (Piece(reader.read()) for reader in unread if reader.ready)
 
     @contextlib.contextmanager
     def _running(self, readers: list[Reader]) -> Iterator[None]:

@@ -26,7 +26,7 @@ class Grammar(NamedTuple):
     kind: Literal["json_schema", "regex", "grammar", "lark"]
     text: str
     field: str  # the one that asked for it
-    after: str = ""  # if set, the output is free until it has produced this text
+    after: tuple[str, ...] = ()  # the output is free until it has produced these texts, in order
 
 
 def styled_schema(schema: Any, field: str) -> str:
@@ -82,7 +82,7 @@ class Constraint:
 
     def __init__(self, matcher: llguidance.LLMatcher, grammar: Grammar) -> None:
         self._matcher, self._grammar = matcher, grammar
-        self._awaited, self._recent = grammar.after.encode(), b""
+        self._awaited, self._recent = [text.encode() for text in grammar.after], b""
 
     def copy(self) -> Constraint:
         return Constraint(self._matcher.deep_copy(), self._grammar)
@@ -98,8 +98,9 @@ class Constraint:
     def accept(self, token: int, piece: bytes) -> bool:
         """Move past a token, and tell whether the grammar is complete."""
         if self._awaited:
-            self._recent = self._recent[-len(self._awaited) :] + piece
-            self._awaited = b"" if self._awaited in self._recent else self._awaited
+            self._recent = self._recent[-len(self._awaited[0]) :] + piece
+            if self._awaited[0] in self._recent:
+                del self._awaited[0]
             return False
         self._matcher.consume_token(token)
         self.check()

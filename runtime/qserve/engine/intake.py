@@ -10,6 +10,7 @@ from ..fields import Fields, checked_ids, is_integer
 from ..text.tokenizer import Tokenizer
 from .grammar import GrammarCompiler
 from .logits import score
+from .output import Reader
 from .sampling import Sampling, read_sampling
 from .sequence import Sequence
 
@@ -46,11 +47,12 @@ class Intake:
         ids = self.tokenizer.encode_prompt(prompt, add_special_tokens) if isinstance(prompt, str) else list(prompt)
         return checked_ids(ids, self.model_vocabulary, "prompt")
 
-    def completions(self, prompts: list[Any], fields: Fields, sampling: Sampling) -> list[Sequence]:
+    def completions(self, prompts: list[Any], fields: Fields, sampling: Sampling) -> list[Reader]:
         add_special_tokens = fields.get("add_special_tokens", bool, True)
         ids = [self.prompt_ids(prompt, add_special_tokens) for prompt in prompts]
         unlimited = sampling.max_tokens is None and fields.is_null("max_tokens")
-        return self.sequences(ids, sampling, None if unlimited else max(COMPLETION_TOKENS, sampling.min_tokens))
+        sequences = self.sequences(ids, sampling, None if unlimited else max(COMPLETION_TOKENS, sampling.min_tokens))
+        return [Reader(sequence, index) for index, sequence in enumerate(sequences)]
 
     def sequences(self, prompts: list[list[int]], sampling: Sampling, default_tokens: int | None) -> list[Sequence]:
         """`sampling.n` sequences for each prompt. With no limit on their tokens, they may fill the context."""

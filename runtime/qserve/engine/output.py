@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import codecs
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Literal
 
+from ..text.reply import ToolCall
 from .logits import Logprobs
 from .sequence import FinishReason, Sequence
 
-if TYPE_CHECKING:
-    from ..text.reply import ToolCall
-
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 @dataclass(slots=True)
@@ -22,7 +20,7 @@ class Completion:
     text: str
     token_ids: list[int]  # with the token that ended it, whose text is left out
     index: int  # among the request's sequences: `n` for the first prompt, then `n` for the next
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | Literal["tool_calls"] | None
     stop_reason: int | str | None
     logprobs: list[Logprobs]
     prompt_token_ids: list[int]
@@ -30,6 +28,17 @@ class Completion:
     cached_tokens: int
     reasoning: str = ""  # in a chat
     tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class Piece(str):
+    """The next text of a stream. `completion` holds the tokens and everything else that came with it."""
+
+    completion: Completion
+
+    def __new__(cls, completion: Completion) -> Piece:
+        piece = super().__new__(cls, completion.text)
+        piece.completion = completion
+        return piece
 
 
 class Reader:
@@ -40,7 +49,7 @@ class Reader:
         self.prompt = sequence.tokens[: sequence.prompt_length]
         self.position = 0  # generated tokens that have been read
         self.done = False
-        self._decoder = _Utf8Decoder(errors="replace")
+        self._decoder = Utf8Decoder(errors="replace")
 
     @property
     def ready(self) -> bool:
