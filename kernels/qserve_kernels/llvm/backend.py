@@ -18,7 +18,7 @@ from .isa import chosen_isa
 from .linear import Feed, Multiplier, Product, norm_record
 from .memory import Field
 from .recording import Extent, Recording, Rows
-from .scheduler import Pool, Task, program
+from .scheduler import Pool, Stage, Task, program
 
 
 class LlvmBackend(Backend[Rows]):
@@ -30,8 +30,8 @@ class LlvmBackend(Backend[Rows]):
         isa, exact = chosen_isa(), settings.dtype == "float32"
         rounding = "never rounded" if exact else "rounded to int8 for quantized weights"
         self.arithmetic = f"float32 activations, {rounding} ({isa.name}, {settings.threads} threads)"
-        self._recording = Recording(isa)
-        self._multiplier = Multiplier(self._recording, settings.threads, exact)
+        self._recording = Recording(isa, settings.threads)
+        self._multiplier = Multiplier(self._recording, exact)
         self._cache = Cache(self._recording, settings)
         self._shapes: set[tuple[int, int]] = set()  # the counts of tokens and outputs whose kernels are ready
         self._closers: list[Callable[[], object]] = [self._multiplier.end_recording]
@@ -130,7 +130,7 @@ class LlvmBackend(Backend[Rows]):
         self._request = arena.zeros((16 + len(self._logits) * sampling.DRAW.size,))
         self._sampled = arena.zeros((len(self._logits),), np.int64)
         arguments = sampling.SampleArguments[Field](logits.buffer, logits.stride, self._request, self._sampled)
-        self._sampler = program(arena, [[recording.task(sampling.sample, arguments, self._request)]])
+        self._sampler = program(arena, [Stage([recording.task(sampling.sample, arguments, self._request)])], recording.threads)
         recording.need_scratch(4 * (logits.columns + sampling.WIDTH))
         self._pool = Pool(recording.isa, arena, self.settings.threads, recording.scratch_bytes, recording.most_tasks)
         self._closers.append(weakref.finalize(self, self._pool.close))

@@ -216,8 +216,8 @@ def store_first(address: V, value: V, count: V) -> None:
                 store(address + lane * 4, V(_b().extract_element(value.ir, lane.ir)))
 
 
-def prefetch(address: V) -> None:
-    flags = (const(flag, I32) for flag in (0, 3, 1))  # read, keep in every level, data
+def prefetch(address: V, write: bool = False) -> None:
+    flags = (const(flag, I32) for flag in (write * 1, 3, 1))  # keep in every level, data
     intrinsic("llvm.prefetch.p0", VOID, V(_pointer(address, I8)), *flags)
 
 

@@ -98,7 +98,7 @@ class Isa:
         return total << shift
 
 
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_AVX512 = (*_AVX2, "prfchw", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 _VNNI = "llvm.x86.avx512.vpdpbusd"
 _SHUFFLE_512 = "llvm.x86.avx512.pshuf.b.512"
 
@@ -106,7 +106,7 @@ _SHUFFLE_512 = "llvm.x86.avx512.pshuf.b.512"
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512", _AVX512, 16, 32, 6, 12, 4096, f"{_VNNI}.512", 255, _SHUFFLE_512, "pause"),
+        Isa("avx512", _AVX512, 16, 32, 6, 12, 8192, f"{_VNNI}.512", 255, _SHUFFLE_512, "pause"),
         Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 16, 4, 6, 2048, f"{_VNNI}.256", 255, _SHUFFLE_256, "pause"),
         Isa("avx2", _AVX2, 8, 16, 4, 6, 2048, _PAIRS, 127, _SHUFFLE_256, "pause"),
         Isa("neon_i8mm", ("dotprod", "i8mm"), 4, 16, 3, 6, 2048, "llvm.aarch64.neon.usdot.v4i32.v16i8", 255, _TABLE, "yield"),

@@ -11,6 +11,7 @@ import numpy as np
 
 from qserve_core import Activation, Array, Encoding, PackedWeight, Plain
 
+from ..columns import UNIT
 from ..ops import Linear, Norm
 from . import matmul, products
 from .compiler import compiled
@@ -23,6 +24,7 @@ from .rowwise import NormFields
 from .scheduler import Task
 
 ITEM_BYTES = 131072  # of weights in one work item
+PACKED_TILES = 4  # of tokens, up to which unpacking again for each costs less than staging
 ITEMS_PER_THREAD = 8  # at least, where the matrix has that many strips
 
 
@@ -56,10 +58,10 @@ def norm_record(recording: Recording, norm: Norm | None) -> Array:
 class Multiplier:
     """Records products. An `exact` one never rounds activations."""
 
-    def __init__(self, recording: Recording, threads: int, exact: bool) -> None:
+    def __init__(self, recording: Recording, exact: bool) -> None:
         self._recording, self._isa, self._arena = recording, recording.isa, recording.arena
-        self._threads, self._exact = threads, exact
-        self._packers = ThreadPoolExecutor(threads)
+        self._threads, self._exact = recording.threads, exact
+        self._packers = ThreadPoolExecutor(recording.threads)
         self._matrices: WeakKeyDictionary[PackedWeight, Matrix] = WeakKeyDictionary()
         self._variants: dict[Encoding | Plain, Array] = {}
         self._uses: set[tuple[Extent, bool, Encoding | Plain]] = set()  # the rows, whether routed, and the weights
@@ -107,28 +109,37 @@ class Multiplier:
                 self._task(product, own, acts, feed.extent) for product, own in zip(feed.products, described)
             ]
         recording.stage(*preparing)
-        recording.stage(*multiplying)
+        routed = feeds[0].extent.within is not None  # then nobody knows beforehand which weights are needed
+        recording.stage(*multiplying, weights=[] if routed else [s for p in feeds[0].products for s in self._items(p)])
 
     def compile_for(self, counts: Mapping[Extent, int]) -> None:
         """Fill the tables with the kernels that a step with these counts of rows can reach."""
         for extent, routed, encoding in self._uses:
             most = counts[extent]
-            for tokens in range(1, min(most, 2 * self._isa.tile) + 1) if routed else {most} - {0}:
+            for tokens in range(1, min(most, (PACKED_TILES + 1) * self._isa.tile) + 1) if routed else {most} - {0}:
                 self._compile(encoding, tokens)
 
     def _compile(self, encoding: Encoding | Plain, tokens: int) -> None:
         isa, table, scheme = self._isa, self._variants[encoding], self._scheme(encoding)
-        if tokens <= self._packed_tokens(encoding):
-            table[tokens] = compiled(isa, products.packed_product, encoding=encoding, tokens=tokens)
-            return
-        table[0] = compiled(isa, products.stage_codes if scheme.group else products.stage_floats, encoding=encoding)
+        staged = tokens > self._packed_tokens(encoding)
+        if staged:
+            table[0] = compiled(isa, products.stage_codes if scheme.group else products.stage_floats, encoding=encoding)
         for tile in {min(tokens, isa.tile), tokens % isa.tile} - {0}:
-            table[isa.tile + tile] = compiled(isa, products.staged_product, scheme=scheme, tokens=tile)
+            source = None if staged else encoding
+            table[tile + staged * isa.tile] = compiled(isa, products.product, scheme=scheme, encoding=source, tokens=tile)
+
+    def _strips_each(self, product: Product) -> int:
+        data = self._matrix(product.part.weight).data
+        nbytes: int = data.strides[0] * (2 if product.gate else 1)
+        return max(1, min(ITEM_BYTES // nbytes, len(data) // (ITEMS_PER_THREAD * self._threads)))
+
+    def _items(self, product: Product) -> list[tuple[Array, ...]]:
+        """The first strips of each work item."""
+        matrices = [self._matrix(part.weight).data for part in (product.part, product.gate) if part]
+        return list(zip(*(data[:: self._strips_each(product)] for data in matrices)))
 
     def _task(self, product: Product, matrices: list[Array], acts: Array, extent: Extent) -> Task[Field]:
-        data = self._matrix(product.part.weight).data
-        strips, nbytes = len(data), data.strides[0] * len(matrices)
-        each = max(1, min(ITEM_BYTES // nbytes, strips // (ITEMS_PER_THREAD * self._threads)))
+        strips, each = len(self._matrix(product.part.weight).data), self._strips_each(product)
         arguments = matmul.MultiplyArguments[Field](
             matrices[0], matrices[-1], product.part.weight.rows, each, acts,
             product.out.buffer[:, product.column :], product.out.stride, float(product.scale), product.add,
@@ -157,8 +168,10 @@ class Multiplier:
         encoding, scheme = segment.encoding, self._scheme(segment.encoding)
         columns, size = block_shape(encoding)
         run = max(1, matmul.RUN_BYTES // (scheme.staged_bytes(self._isa) * columns // scheme.block))
+        block_bytes = size * self._isa.strip
+        hops = (-(-block_bytes * UNIT // (columns * products.probes(self._isa, source))) for source in (encoding, None))
         return SegmentFields(
-            segment.at, size * self._isa.strip, columns // scheme.block, run, self._packed_tokens(encoding),
+            segment.at, block_bytes, segment.columns // columns, run, self._packed_tokens(encoding), *hops,
             self._variants[encoding], job,
         )  # fmt: skip
 
@@ -166,7 +179,7 @@ class Multiplier:
         return FLOATS if self._exact or isinstance(encoding, Plain) else Layout(encoding).scheme(self._isa)
 
     def _packed_tokens(self, encoding: Encoding | Plain) -> int:
-        return 0 if self._exact and isinstance(encoding, Encoding) else self._isa.tile
+        return 0 if self._exact and isinstance(encoding, Encoding) else PACKED_TILES * self._isa.tile
 
     def _matrix(self, weight: PackedWeight) -> Matrix:
         if weight not in self._matrices:

@@ -6,11 +6,9 @@ from typing import Generic, NamedTuple
 
 from qserve_core import Activation
 
-from ..columns import UNIT
-from .emit import F32, I32, I64, V, Var, call, const, fields, floats, load, loop, store, when
+from .emit import F32, I32, I64, LINE, V, Var, call, const, fields, floats, load, loop, prefetch, store, when
 from .functions import activate
 from .isa import Isa
-from .products import PROBES
 from .rowwise import NormFields, normalize, picked, write_scaled
 from .scheduler import F
 
@@ -34,9 +32,11 @@ class Job(NamedTuple, Generic[F]):
 class SegmentFields(NamedTuple, Generic[F]):
     at: F  # in a strip
     block_bytes: F
-    parts: F  # of the job's blocks in one of these
+    blocks: F
     run: F  # blocks that are unpacked at a time
-    packed_tokens: F  # up to which there is a packed product
+    packed_tokens: F  # up to which the weights are not staged
+    packed_hop: F  # bytes of weights for each prefetch of a lone tile
+    staged_hop: F
     variants: F  # kernels: the one that unpacks, packed products for 1 to `tile` tokens, and as many staged ones
     job: F
 
@@ -93,7 +93,7 @@ def prepare(arguments: V, token: V, scratch: V, *, isa: Isa) -> None:
         )
 
 
-def _multiply_strip(isa: Isa, matrix: MatrixFields[V], strip: V, acts: Activations[V], sums: V, staged: V) -> None:
+def _multiply_strip(isa: Isa, matrix: MatrixFields[V], strip: V, acts: Activations[V], sums: V, scratch: V) -> None:
     """sums[token] = the strip's bias plus its product with the token."""
     tokens, row_bytes = load(acts.extent), 4 * isa.strip
     bias = Var(const(0, F32, isa.strip))
@@ -105,29 +105,34 @@ def _multiply_strip(isa: Isa, matrix: MatrixFields[V], strip: V, acts: Activatio
         segment = fields(SegmentFields, matrix.segments, index)
         job, weights = fields(Job, segment.job), matrix.data + strip * matrix.strip_bytes + segment.at
         records, stride = _job_records(acts, job, isa.tile)
-        with when(tokens <= segment.packed_tokens):
-            call(load(segment.variants + tokens * 8), weights, job.blocks, records, stride, sums, staged)
-        with when(tokens > segment.packed_tokens):
-            _multiply_runs(isa, segment, job, weights, tokens, records, stride, sums, staged)
+        lone = tokens <= segment.packed_tokens.min(isa.tile)
+        with when(lone):
+            product = load(segment.variants + tokens * 8)
+            call(product, weights, job.blocks, records, stride, sums, scratch, weights + isa.ahead, segment.packed_hop, const(0))
+        with when(lone.eq(0)):
+            _multiply_runs(isa, segment, job, weights, tokens, records, stride, sums, scratch)
 
 
 def _multiply_runs(
-    isa: Isa, segment: SegmentFields[V], job: Job[V], weights: V, tokens: V, records: V, stride: V, sums: V, staged: V
+    isa: Isa, segment: SegmentFields[V], job: Job[V], weights: V, tokens: V, records: V, stride: V, sums: V, scratch: V
 ) -> None:
-    """Unpack a run of blocks at a time, and pass every tile over it."""
-    blocks, tiles = job.blocks // segment.parts, (tokens + (isa.tile - 1)) // isa.tile
-    # The tiles share the work of prefetching as many bytes as the run has, one whole run further on.
-    hop = blocks * segment.block_bytes * UNIT // (job.columns * tiles * PROBES) + 1
+    """Pass every tile over one run of blocks at a time, which is unpacked first if there are many tiles."""
+    blocks, tiles, staged = segment.blocks, (tokens + (isa.tile - 1)) // isa.tile, tokens > segment.packed_tokens
+    parts, tile_bytes = job.blocks // blocks, isa.tile * job.blocks * job.record_bytes
+    # The tiles share the work of prefetching as many bytes as the run has, further on in the stream.
+    hop = staged.where(segment.staged_hop, segment.packed_hop) // tiles + 1
     for first in loop(0, blocks, segment.run):
         count, run = (blocks - first).min(segment.run), weights + first * segment.block_bytes
-        call(load(segment.variants), run, count, staged)
+        with when(staged):
+            call(load(segment.variants), run, count, scratch)
         upcoming, share = run + segment.run * segment.block_bytes, count * segment.block_bytes // tiles
         for tile in loop(0, tiles):
-            token = tile * isa.tile
-            product = load(segment.variants + ((tokens - token).min(isa.tile) + isa.tile) * 8)
-            acts = records + token * job.blocks * job.record_bytes + first * segment.parts * stride
-            at = sums + token * (4 * isa.strip)
-            call(product, staged, count * segment.parts, acts, stride, at, upcoming + tile * share, hop)
+            product = load(segment.variants + ((tokens - tile * isa.tile).min(isa.tile) + staged.where(const(isa.tile), 0)) * 8)
+            next_tile = (tile + 1 < tiles).where(tile_bytes, count * parts * stride - tile * tile_bytes)
+            call(
+                product, staged.where(scratch, run), count * parts, records + tile * tile_bytes + first * parts * stride,
+                stride, sums + tile * (4 * isa.strip * isa.tile), scratch, upcoming + tile * share, hop, next_tile,
+            )  # fmt: skip
 
 
 class MultiplyArguments(NamedTuple, Generic[F]):
@@ -149,6 +154,9 @@ def multiply(arguments: V, item: V, scratch: V, *, isa: Isa, activation: Activat
     tokens, out = load(acts.extent), a.out + load(acts.extent + 8) * a.stride
     sums, first = scratch + STAGE_BYTES, item * a.strips_each
     for strip in loop(first, (first + a.strips_each).min((a.rows + (isa.strip - 1)) // isa.strip)):
+        for token in loop(0, tokens):  # another core may hold the lines that the results go to
+            for at in range(0, row_bytes, LINE):
+                prefetch(out + token * a.stride + strip * row_bytes + at, write=True)
         for which in loop(0, 1 + gated):
             matrix = fields(MatrixFields, load(arguments + which * 8))
             _multiply_strip(isa, matrix, strip, acts, sums + which * tokens * row_bytes, scratch)

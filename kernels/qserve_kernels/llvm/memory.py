@@ -20,6 +20,7 @@ from .emit import LINE
 Field: TypeAlias = int | float | Array | None  # of a record; an array stands for its address, and None for 0
 
 MAPPING_BYTES = 256 << 20
+SMALL_BYTES = 1024
 SLACK = 1024  # readable bytes after every array, since kernels load whole vectors
 
 
@@ -36,14 +37,15 @@ class Arena:
 
     def __init__(self) -> None:
         self._mappings: list[Array] = []
-        self._free: Array = np.empty(0, np.uint8)
+        self._free: dict[bool, Array] = dict.fromkeys((False, True), np.empty(0, np.uint8))
 
     def zeros(self, shape: Sequence[int], dtype: DTypeLike = np.uint8) -> Array:
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         taken = -(-nbytes // LINE) * LINE
-        if taken + SLACK > len(self._free):
-            self._free = self._map(max(taken + SLACK, MAPPING_BYTES))
-        array, self._free = self._free[:nbytes], self._free[taken:]
+        small = nbytes <= SMALL_BYTES  # these lie together, in the order in which a step reads them
+        if taken + SLACK > len(self._free[small]):
+            self._free[small] = self._map(max(taken + SLACK, MAPPING_BYTES))
+        array, self._free[small] = self._free[small][:nbytes], self._free[small][taken:]
         return array.view(dtype).reshape(shape)
 
     def copy(self, values: Array, dtype: DTypeLike = np.float32) -> Array:

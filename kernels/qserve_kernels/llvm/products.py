@@ -17,7 +17,6 @@ from .functions import ROUNDER, ROUNDER_BITS
 from .isa import Isa
 from .layout import FLOATS, QUADS, Layout, Scheme, block_shape
 
-PROBES = 6  # prefetches for each unit that a staged product multiplies
 
 
 def quantize(values: V, blocks: V, out: V, stride: V, center: V, *, scheme: Scheme) -> None:
@@ -82,75 +81,54 @@ def _float_products(isa: Isa, encoding: Plain, block: V, records: list[V]) -> li
     return totals
 
 
-def _accumulate(
-    isa: Isa, scheme: Scheme, tokens: int, blocks: V, acts: V, stride: V, sums: V,
-    products: Callable[[V, list[V]], list[V]],
+def probes(isa: Isa, encoding: Encoding | Plain | None) -> int:
+    """Prefetches of weights in each unit of a product: enough for a lone tile if it reads them packed."""
+    if encoding is None:
+        return 3
+    columns, size = block_shape(encoding)
+    return -(-size * isa.strip * UNIT // (columns * LINE))
+
+
+def product(
+    weights: V, blocks: V, acts: V, stride: V, sums: V, scratch: V, upcoming: V, hop: V, next_tile: V,
+    *, isa: Isa, scheme: Scheme, encoding: Encoding | Plain | None, tokens: int,
 ) -> None:  # fmt: skip
-    """sums[token] += the products with each block. They stay in registers where those are not needed otherwise."""
-    addresses = [sums + token * 4 * isa.strip for token in range(tokens)]
+    """Kernel: sums[token] += blocks times the token. The blocks are packed in `encoding`, or staged if it is `None`.
+
+    It prefetches weights from `upcoming` in steps of `hop` bytes, and the activations `next_tile` bytes further on.
+    """
+    block_bytes = block_shape(encoding)[1] * isa.strip if encoding else scheme.staged_bytes(isa)
+    addresses, ahead = [sums + token * 4 * isa.strip for token in range(tokens)], Var(upcoming)
+    # The sums stay in registers where a block needs no others.
     held = [Var(floats(at, isa.strip)) for at in addresses] if scheme.group and scheme.groups == 1 else []
+    unit_bytes = -(-tokens * scheme.record_bytes * UNIT // scheme.block)
     for index in loop(0, blocks):
-        records = [acts + index * stride + token * scheme.record_bytes for token in range(tokens)]
-        for token, product in enumerate(products(index, records)):
+        block, first = weights + index * block_bytes, acts + index * stride
+        records = [first + token * scheme.record_bytes for token in range(tokens)]
+
+        def on_unit(unit: V, first: V = first) -> None:
+            for _ in range(probes(isa, encoding)):
+                prefetch(ahead.get())
+                ahead.add(hop)
+            for at in range(0, unit_bytes if tokens == isa.tile else 0, LINE):
+                prefetch(first + next_tile + unit * unit_bytes + at)
+
+        if isinstance(encoding, Encoding):
+            products = _integer_products(PackedBlock(isa, encoding, block, scratch), records, on_unit)
+        elif scheme.group:
+            products = _integer_products(StagedBlock(isa, scheme, block), records, on_unit)
+        else:
+            on_unit(const(0))
+            products = _float_products(isa, encoding or Plain("float32"), block, records)
+        for token, value in enumerate(products):
             before = held[token].get() if held else floats(addresses[token], isa.strip)
-            after = product.fma(load(records[token] + scheme.block, F32), before) if scheme.group else product + before
+            after = value.fma(load(records[token] + scheme.block, F32), before) if scheme.group else value + before
             if held:
                 held[token].set(after)
             else:
                 store(addresses[token], after)
     for at, total in zip(addresses, held):
         store(at, total.get())
-
-
-def _prefetcher(isa: Isa, encoding: Encoding | Plain, block: V) -> Callable[[V], None]:
-    """A function that prefetches a unit's share of the stream ahead of `block`."""
-    columns, size = block_shape(encoding)
-    share = -(-size * isa.strip * UNIT // columns)
-
-    def on_unit(unit: V) -> None:
-        for at in range(0, share, LINE):
-            prefetch(block + unit * share + (isa.ahead + at))
-
-    return on_unit
-
-
-def packed_product(
-    weights: V, blocks: V, acts: V, stride: V, sums: V, scratch: V, *, isa: Isa, encoding: Encoding | Plain, tokens: int
-) -> None:
-    """Kernel for a single tile: the weights are unpacked in registers as they stream by."""
-
-    def products(index: V, records: list[V]) -> list[V]:
-        block = weights + index * (block_shape(encoding)[1] * isa.strip)
-        if isinstance(encoding, Encoding):
-            return _integer_products(
-                PackedBlock(isa, encoding, block, scratch), records, _prefetcher(isa, encoding, block)
-            )
-        _prefetcher(isa, encoding, block)(const(0))
-        return _float_products(isa, encoding, block, records)
-
-    scheme = Layout(encoding).scheme(isa) if isinstance(encoding, Encoding) else FLOATS
-    _accumulate(isa, scheme, tokens, blocks, acts, stride, sums, products)
-
-
-def staged_product(
-    staged: V, blocks: V, acts: V, stride: V, sums: V, upcoming: V, hop: V, *, isa: Isa, scheme: Scheme, tokens: int
-) -> None:
-    """Kernel for one of many tiles, on unpacked weights. It prefetches from `upcoming`, in steps of `hop` bytes."""
-    ahead = Var(upcoming)
-
-    def on_unit(unit: V) -> None:
-        for _ in range(PROBES):
-            prefetch(ahead.get())
-            ahead.add(hop)
-
-    def products(index: V, records: list[V]) -> list[V]:
-        block = staged + index * scheme.staged_bytes(isa)
-        if scheme.group:
-            return _integer_products(StagedBlock(isa, scheme, block), records, on_unit)
-        on_unit(const(0))
-        return _float_products(isa, Plain("float32"), block, records)
-
-    _accumulate(isa, scheme, tokens, blocks, acts, stride, sums, products)
 
 
 def stage_codes(weights: V, blocks: V, out: V, *, isa: Isa, encoding: Encoding) -> None:

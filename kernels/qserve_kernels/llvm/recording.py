@@ -15,7 +15,7 @@ from .compiler import Kernel, compiled
 from .emit import LANES
 from .isa import Isa
 from .memory import Arena, Field
-from .scheduler import Task, program
+from .scheduler import Stage, Task, program
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +39,12 @@ class Rows:
 
 
 class Recording:
-    def __init__(self, isa: Isa) -> None:
-        self.isa, self.arena = isa, Arena()
+    def __init__(self, isa: Isa, threads: int) -> None:
+        self.isa, self.threads, self.arena = isa, threads, Arena()
         self.scratch_bytes = 0
         self.most_tasks = 1
         self.pieces: list[int | Callable[[], None]] = []  # programs, and the host calls between them
-        self._stages: list[Sequence[Task[Field]]] = []
+        self._stages: list[Stage] = []
         self._free: dict[tuple[int, int], list[Array]] = defaultdict(list)
 
     def extent(self, capacity: int) -> Extent:
@@ -67,8 +67,8 @@ class Recording:
     ) -> Task[Field]:  # fmt: skip
         return Task(compiled(self.isa, kernel, **constants), self.arena.records([arguments]), count, each, fixed)
 
-    def stage(self, *tasks: Task[Field]) -> None:
-        self._stages.append(tasks)
+    def stage(self, *tasks: Task[Field], weights: Sequence[tuple[Array, ...]] = ()) -> None:
+        self._stages.append(Stage(tasks, weights))
         self.most_tasks = max(self.most_tasks, len(tasks))
 
     def host_call(self, function: Callable[[], None]) -> None:
@@ -77,5 +77,5 @@ class Recording:
 
     def end_program(self) -> None:
         if self._stages:
-            self.pieces.append(program(self.arena, self._stages))
+            self.pieces.append(program(self.arena, self._stages, self.threads))
         self._stages = []

@@ -18,31 +18,21 @@ from qserve_core import Array
 
 from .compiler import as_function
 from .emit import (
-    I32,
-    V,
-    Var,
-    assembly,
-    atomic_add,
-    atomic_load,
-    atomic_store,
-    call,
-    const,
-    fields,
-    load,
-    loop,
-    store,
-    when,
-    while_,
-)
+    I32, LINE, V, Var, assembly, atomic_add, atomic_load, atomic_store, call, const, fields, load, loop, prefetch,
+    store, when, while_,
+)  # fmt: skip
 from .isa import Isa
 from .memory import Arena, Field, address
 
 F = TypeVar("F")  # a record's fields are `V` in a kernel, and `Field` while recording
 
-SPINS = 6000  # polls, some 150 microseconds' worth, before a waiting thread starts to nap
+SPINS = 10000  # polls, some 200 microseconds' worth, before a waiting thread starts to nap
 NAPS = 100  # before a helper goes back to sleep until the next step
+WARM_BYTES = 196608  # of its next weights that a waiting thread pulls into its cache
+WARM_LINES = 16  # between polls
 # The control block keeps what different threads write 128 bytes apart.
 _ENDED, _FINISHED, _CURSORS, _APART = 128, 256, 384, 128
+_NEXT = 0xFFFFFFFF  # a cursor is end << 32 | next item
 
 
 class Task(NamedTuple, Generic[F]):
@@ -53,105 +43,155 @@ class Task(NamedTuple, Generic[F]):
     items_fixed: F
 
 
-class _Stage(NamedTuple, Generic[F]):
+class Stage(NamedTuple):
+    tasks: Sequence[Task[Field]]
+    weights: Sequence[tuple[Array, ...]] = ()  # for each item, the memory that it streams, where that is known
+
+
+class _StageFields(NamedTuple, Generic[F]):
     tasks: F  # 0 ends the program
     length: F
+    upcoming: F  # int64 [thread, 2]: two addresses at which each thread will start to stream in a later stage
 
 
 class _Control(NamedTuple, Generic[F]):
     threads: F
     nap: F  # a function, and its argument
     nap_length: F
-    opened: F  # where the open stage is described: its address, its items, then an `_Open` for each task with any
+    opened: F  # an `_Opened`, and then an `_OpenTask` for each of its tasks that has items
 
 
-class _Open(NamedTuple):
+class _Opened(NamedTuple):
+    following: V  # the next stage
+    items: V
+
+
+class _OpenTask(NamedTuple):
     end: V  # the items of this task and of those before it
     kernel: V
     arguments: V
 
 
-def program(arena: Arena, stages: Sequence[Sequence[Task[Field]]]) -> int:
-    return address(arena.records([*(_Stage(arena.records(tasks), len(tasks)) for tasks in stages), _Stage(0, 0)]))
+def program(arena: Arena, stages: Sequence[Stage], threads: int) -> int:
+    records, upcoming = [_StageFields[Field](0, 0, 0)], None
+    for tasks, weights in reversed(stages):
+        records.append(_StageFields(arena.records(tasks), len(tasks), upcoming))
+        if weights:
+            firsts = (weights[len(weights) * thread // threads] for thread in range(threads))
+            upcoming = arena.records((streams[0], streams[-1]) for streams in firsts)
+    return address(arena.records(reversed(records)))
 
 
-def replay(control: V, first_stage: V, me: V, scratch: V, *, isa: Isa) -> None:
-    """Kernel: run a program (thread 0), or help with programs until idle for a while (the others).
+class _Replay:
+    """Emits one thread's part in running programs.
 
     There is no barrier at which threads must arrive. A stage's items are dealt out as one range for each thread. A
-    thread drains its own range and then the others', and whoever finishes the last item opens the next stage. So an
-    absent thread delays nobody, and one that has waited long naps, which frees its core for a preempted one.
+    thread drains its own range from the front and then the others' from the back, and whoever finishes the last item
+    opens the next stage. So an absent thread delays nobody.
     """
-    threads, nap, nap_length, opened = fields(_Control, control)
 
-    def cursor(thread: V) -> V:  # holds end << 32 | next item
-        return control + _CURSORS + thread * _APART
+    def __init__(self, control: V, me: V, scratch: V) -> None:
+        self.control, self.me, self.scratch = control, me, scratch
+        self.threads, self.nap, self.nap_length, self.opened = fields(_Control, control)
+        self.warm, self.warmed = Var(const(0)), Var(const(0))  # a stage's `upcoming`, and how far it was prefetched
 
-    def remains(ticket: V) -> V:
-        return (ticket & 0xFFFFFFFF) < (ticket >> 32)
+    def cursor(self, thread: V) -> V:
+        return self.control + _CURSORS + thread * _APART
 
-    def run(item: V) -> None:
-        entry, first = Var(opened + 16), Var(const(0))
+    def run(self, item: V) -> None:
+        entry, first = Var(self.opened + 16), Var(const(0))
         for _ in while_(lambda: load(entry.get()) <= item):
             first.set(load(entry.get()))
             entry.add(24)
-        _, kernel, arguments = fields(_Open, entry.get())
-        call(kernel, arguments, item - first.get(), scratch)
+        _, kernel, arguments = fields(_OpenTask, entry.get())
+        call(kernel, arguments, item - first.get(), self.scratch)
 
-    def list_tasks(stage: V) -> V:
-        tasks, count = fields(_Stage, stage)
-        entry, total = Var(opened + 16), Var(const(0))
-        for index in loop(0, count):
+    def open_from(self, first: V) -> None:
+        """Run stages that are not worth sharing, then deal out the next one or end the program."""
+        stage, total = Var(first), Var(const(0))
+        for _ in while_(lambda: (load(stage.get()) > 0) & (total.get() < 2)):
+            total.set(self._list_tasks(stage.get()))
+            with when(total.get().eq(1)):
+                self.run(const(0))
+            stage.add(8 * len(_StageFields._fields))
+        store(self.opened, stage.get())
+        store(self.opened + 8, total.get())
+        with when(total.get() < 2):
+            atomic_store(self.control + _ENDED, const(1))
+        with when(total.get() > 1):
+            atomic_store(self.control + _FINISHED, const(0))
+            for turn in loop(self.me + 1, self.me + 1 + self.threads):
+                thread = turn % self.threads
+                start, end = (total.get() * (thread + side) // self.threads for side in (0, 1))
+                with when(start < end):
+                    atomic_store(self.cursor(thread), end << 32 | start)
+
+    def _list_tasks(self, stage: V) -> V:
+        tasks, length, _ = fields(_StageFields, stage)
+        entry, total = Var(self.opened + 16), Var(const(0))
+        for index in loop(0, length):
             task = fields(Task, tasks, index)
             with when(load(task.counter) > 0):
                 total.add(load(task.counter) * task.items_each + task.items_fixed)
-                for at, value in enumerate((total.get(), task.kernel, task.arguments)):
+                for at, value in enumerate(_OpenTask(total.get(), task.kernel, task.arguments)):
                     store(entry.get() + 8 * at, value)
                 entry.add(24)
         return total.get()
 
-    def open_from(first: V) -> None:
-        stage, total = Var(first), Var(const(0))
-        for _ in while_(lambda: (load(stage.get()) > 0) & (total.get() < 2)):
-            total.set(list_tasks(stage.get()))
-            with when(total.get().eq(1)):  # not worth sharing
-                run(const(0))
-            stage.add(16)
-        store(opened, stage.get())
-        store(opened + 8, total.get())
-        with when(total.get() < 2):
-            atomic_store(control + _ENDED, const(1))
-        with when(total.get() > 1):
-            atomic_store(control + _FINISHED, const(0))
-            for turn in loop(me + 1, me + 1 + threads):
-                thread = turn % threads
-                start, end = total.get() * thread // threads, total.get() * (thread + 1) // threads
-                with when(start < end):
-                    atomic_store(cursor(thread), end << 32 | start)
+    def drain(self) -> V:
+        """Run items until none is left to take, and return how many that was."""
+        done, turn = Var(const(0)), Var(const(0))
 
+        def remains(ticket: V) -> V:
+            return (ticket & _NEXT) < ticket.signed_shift(32)
+
+        for _ in while_(lambda: turn.get() < self.threads):
+            own, cursor = turn.get().eq(0), self.cursor((self.me + turn.get()) % self.threads)
+            any_left = remains(atomic_load(cursor))
+            with when(any_left):
+                ticket = atomic_add(cursor, own.where(const(1), -(1 << 32)))
+                with when(remains(ticket)):  # the stage cannot close while this item is uncounted
+                    self.run(own.where(ticket & _NEXT, (ticket >> 32) - 1))
+                    done.add(1)
+            turn.add(any_left.where(const(0), 1))
+        return done.get()
+
+    def report(self, done: V) -> None:
+        following, items = fields(_Opened, self.opened)
+        upcoming = fields(_StageFields, following, -1).upcoming
+        self.warmed.set(upcoming.eq(self.warm.get()).where(self.warmed.get(), 0))
+        self.warm.set(upcoming)
+        with when((atomic_add(self.control + _FINISHED, done) + done).eq(items)):
+            self.open_from(following)
+
+    def wait(self, isa: Isa, polls: V) -> None:
+        """Keep memory busy with the next weights. After long, nap, which frees the core for a preempted thread."""
+        warming = (self.warm.get() > 0) & (self.warmed.get() < WARM_BYTES // 2)
+        with when(warming):
+            first, second = (load(self.warm.get() + self.me * 16 + at) + self.warmed.get() for at in (0, 8))
+            for at in range(0, WARM_LINES // 2 * LINE, LINE):
+                prefetch(first + at)
+                prefetch(second + at)
+            self.warmed.add(WARM_LINES // 2 * LINE)
+        with when(warming.eq(0)):
+            assembly(isa.pause)
+        with when(polls > SPINS):
+            call(self.nap, self.nap_length.to(I32))
+
+
+def replay(control: V, first_stage: V, me: V, scratch: V, *, isa: Isa) -> None:
+    """Kernel: run a program (thread 0), or help with programs until idle for a while (the others)."""
+    thread, polls = _Replay(control, me, scratch), Var(const(0))
     with when(me.eq(0)):
         atomic_store(control + _ENDED, const(0))
-        open_from(first_stage)
-    idle = Var(const(0))
-    for _ in while_(lambda: me.eq(0).where(atomic_load(control + _ENDED).eq(0), idle.get() < SPINS + NAPS)):
-        done = Var(const(0))
-        for turn in loop(me, me + threads):
-            at = cursor(turn % threads)
-            for _ in while_(lambda at=at: remains(atomic_load(at))):  # type: ignore[misc]
-                ticket = atomic_add(at, const(1))
-                with when(remains(ticket)):  # the stage cannot close while this item is uncounted
-                    run(ticket & 0xFFFFFFFF)
-                    done.add(1)
-        idle.add(1)
-        with when(done.get() > 0):
-            idle.set(const(0))
-            following, total = load(opened), load(opened + 8)
-            with when((atomic_add(control + _FINISHED, done.get()) + done.get()).eq(total)):
-                open_from(following)
-        with when(idle.get() > 0):
-            assembly(isa.pause)
-        with when(idle.get() > SPINS):
-            call(nap, nap_length.to(I32))
+        thread.open_from(first_stage)
+    for _ in while_(lambda: me.eq(0).where(atomic_load(control + _ENDED).eq(0), polls.get() < SPINS + NAPS)):
+        done = thread.drain()
+        polls.set((done > 0).where(const(0), polls.get() + 1))
+        with when(done > 0):
+            thread.report(done)
+        with when(done.eq(0)):
+            thread.wait(isa, polls.get())
 
 
 class Pool:
