@@ -10,7 +10,7 @@ from typing import Any
 
 from qserve_core import Checkpoint, Claim, DtypePolicy, Format, WeightLoader, hookimpl
 
-from .container import CONTAINER, SUFFIX, open_gguf
+from .container import CONTAINER, SIDE_FILES, SUFFIX, open_gguf
 from .families import FAMILIES, MIXTRAL
 from .loader import GgufLoader
 from .recipes import RECIPES
@@ -26,6 +26,7 @@ def qserve_format() -> Format:
         types=("F32", "F16", "BF16", *BLOCK_TYPES),
         head="quantized like any tensor; tied to the embedding if none is stored",
         file_suffix=SUFFIX,
+        side_files=SIDE_FILES,
         model_types=("mistral", MIXTRAL.model_type, *(family.model_type for family in FAMILIES.values())),
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import struct
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qserve_core import CheckpointError
+from qserve_core import CheckpointError, Indices
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 128 << 20
@@ -41,26 +42,27 @@ _NUMBERS = {
 _U32, _U64 = _NUMBERS[4], _NUMBERS[10]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Strings:
     """An array of strings that stays in the file until it is needed, since a vocabulary has so many."""
 
     content: mmap.mmap
-    start: int
-    stop: int
-    count: int
+    bounds: Indices  # where each string's length field starts, and then where the last string ends
 
     def __repr__(self) -> str:
-        return f"<{self.count} strings>"
+        return f"<{len(self.bounds) - 1} strings>"
 
     def decode(self) -> list[str]:
-        data, length_at, at = self.content[self.start : self.stop], _U64.unpack_from, 0
-        strings = []
-        for _ in range(self.count):
-            start = at + 8
-            at = start + length_at(data, at)[0]
-            strings.append(data[start:at].decode("utf-8", "replace"))
-        return strings
+        """All at once: each length field ends in a zero byte, which serves as the separator."""
+        data = np.frombuffer(self.content, np.uint8)[self.bounds[0] : self.bounds[-1]]
+        fields, kept = self.bounds[:-1] - self.bounds[0], np.ones(len(data), bool)
+        for place in range(_U64.size - 1):
+            kept[fields + place] = False
+        strings = str(data[kept].tobytes(), "utf-8", "replace").split("\0", len(fields) + 1)[1:]
+        if len(strings) == len(fields):
+            return strings
+        spans = itertools.pairwise(self.bounds.tolist())  # some string holds a zero byte itself
+        return [self.content[start + _U64.size : stop].decode("utf-8", "replace") for start, stop in spans]
 
 
 class TensorEntry(NamedTuple):
@@ -156,12 +158,13 @@ class _Cursor:
         count = self.count(_U64, self.strings_left, "strings")
         self.strings_left -= count
         content, length_at, at = self.content, _U64.unpack_from, self.at
+        bounds = [at]
         try:
-            for _ in range(count):
-                at += length_at(content, at)[0] + 8
+            bounds += [at := at + length_at(content, at)[0] + 8 for _ in range(count)]
         except (struct.error, OverflowError):
             at += 8  # past the end, which `skip` reports
-        return Strings(content, self.skip(at - self.at), at, count)
+        self.skip(at - self.at)
+        return Strings(content, np.fromiter(bounds, np.intp, len(bounds)))
 
     def tensor(self) -> TensorEntry:
         name = self.string(MAX_NAME_BYTES)

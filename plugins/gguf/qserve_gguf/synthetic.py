@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gguf
 import numpy as np
 
-import gguf
 from qserve_core import Array
 from qserve_kernels.synthetic import SPECIAL_TOKENS, byte_tokenizer
 

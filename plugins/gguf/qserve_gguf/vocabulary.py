@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from qserve_core import Array, Vocabulary
-from qserve_core.vocabulary import TokenType, sentencepiece_tokenizer, whole_tokens
+from qserve_core import Array, TokenType, Vocabulary, sentencepiece_tokenizer, whole_tokens
 
 from .metadata import Metadata
 from .pretokenizers import SPLITTINGS
@@ -119,7 +119,7 @@ def _splitting_name(metadata: Metadata, ids: dict[str, int], notes: list[str]) -
 
 
 def _byte_pairs(keys: Metadata, ids: dict[str, int], whole_words: bool) -> models.BPE:
-    merges = [merge.partition(" ")[::2] for merge in keys.strings("merges")]
+    merges: list[Any] = [tuple(merge.split(" ", 1)) for merge in keys.strings("merges")]
     try:
         return models.BPE(ids, merges, ignore_merges=whole_words)
     except Exception as error:  # the library has no narrower class

@@ -1,0 +1,1 @@
+"""What `qserve inspect`, `eval` and `export` do, apart from the command line."""
