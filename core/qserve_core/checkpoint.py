@@ -38,7 +38,7 @@ def mapped_array(
     """A reader for the array at `offset` of a mapped file, which must be long enough to hold it."""
     count = math.prod(shape)
     end = offset + count * np.dtype(dtype).itemsize
-    if end > len(content) or max(shape, default=0) > len(content):
+    if end > len(content) or math.prod(filter(None, shape)) >= 2**60:
         raise CheckpointError(
             f"{file}: the file is truncated: tensor {name} ends at byte {end} of {len(content)}; download it again"
         )
@@ -86,9 +86,11 @@ class Checkpoint:
         """Mark tensors that carry no part of the model as consumed, whether or not they exist."""
         self._taken.update(names)
 
+    def untaken(self) -> list[StoredTensor]:
+        return [tensor for name, tensor in self.tensors.items() if name not in self._taken]
+
     def require_consumed(self) -> None:
         """Refuse a checkpoint that holds tensors which nothing took."""
-        left = [tensor for name, tensor in self.tensors.items() if name not in self._taken]
-        if left:
+        if left := self.untaken():
             others = f" (nor are {len(left) - 1} more)" if len(left) > 1 else ""
             raise left[0].error(f"is not part of this architecture{others}; the model would be wrong without it")

@@ -8,6 +8,11 @@ class QServeError(Exception):
 class CheckpointError(QServeError):
     """The checkpoint is damaged, incomplete or of a kind that cannot be read."""
 
+    def __init__(self, message: str) -> None:
+        # Names in it come from the checkpoint, and must not flood or steer a terminal.
+        message = message if len(message) <= 4000 else f"{message[:2000]}...{message[-2000:]}"
+        super().__init__("".join(char if char.isprintable() else ascii(char)[1:-1] for char in message))
+
 
 class PluginError(QServeError):
     """A plugin breaks the contract."""

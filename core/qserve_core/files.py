@@ -11,6 +11,7 @@ from typing import Any
 from .errors import CheckpointError
 
 MAX_JSON_BYTES = 100 << 20
+MAX_JSON_ITEMS = 3_000_000  # a parsed item takes far more memory than its text
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 
 
@@ -34,8 +35,11 @@ def parse_json(data: bytes | mmap.mmap, source: Path) -> dict[str, Any]:
     """The JSON object in `data`."""
     if len(data) > MAX_JSON_BYTES:
         raise CheckpointError(f"{source}: more than {MAX_JSON_BYTES >> 20} MiB of JSON")
+    text = data[:]
+    if sum(map(text.count, b",[{")) > MAX_JSON_ITEMS:
+        raise CheckpointError(f"{source}: more than {MAX_JSON_ITEMS} items of JSON")
     try:
-        content = json.loads(data[:])
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{source}: not valid JSON ({error})") from None
     if not isinstance(content, dict):

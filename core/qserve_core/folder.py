@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array
 from .checkpoint import Checkpoint, StoredTensor, mapped_array
 from .errors import CheckpointError
 from .files import map_file, parse_json, part_names, read_json
+from .pickled import pickled_tensors
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")  # in order of preference
 INDEX_NAMES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 MAX_HEADER_BYTES = 25 << 20
-_TRAINING_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
+MAX_TENSORS = 150_000
+_NOT_WEIGHTS = (".", "training_args", "optimizer", "scheduler", "rng_state", "scaler", "cal_data", "hidden_states")
 _DTYPES = {
     "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool",
     "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64",
@@ -35,7 +36,7 @@ def open_folder(path: Path) -> Checkpoint:
     for file in (folder / name for name in names):
         if file.suffix not in WEIGHT_SUFFIXES:
             raise CheckpointError(f"{file}: no installed plugin reads this kind of file")
-        for tensor in _safetensors(file) if file.suffix == ".safetensors" else _pickled(file):
+        for tensor in _safetensors(file) if file.suffix == ".safetensors" else pickled_tensors(file, _DTYPES.values()):
             if tensor.name in tensors:
                 raise CheckpointError(
                     f"{folder}: {tensors[tensor.name].file.name} and {file.name} both hold {tensor.name}; "
@@ -50,7 +51,7 @@ def open_folder(path: Path) -> Checkpoint:
 def choose_weight_files(present: Collection[str], indexes: Mapping[str, Any], notes: list[str]) -> list[str]:
     """Which of the file names `present` hold the model, given the contents of the index files by name."""
     for suffix in WEIGHT_SUFFIXES:
-        names = sorted(n for n in present if n.endswith(suffix) and not n.startswith((".", *_TRAINING_STATE)))
+        names = sorted(n for n in present if n.endswith(suffix) and not n.startswith(_NOT_WEIGHTS))
         if not names:
             continue
         for index, content in indexes.items():
@@ -82,7 +83,10 @@ def _weight_files(folder: Path, notes: list[str]) -> list[str]:
         raise CheckpointError(
             f"{folder}: no weight files; if the repository keeps one bit rate per branch, download that branch"
         )
-    return names
+    # Where a folder holds several versions of a model, the quantizer's settings may name one.
+    base = read_json(folder / "quantize_config.json").get("model_file_base_name") if len(names) > 1 else None
+    named = [name for name in names if Path(name).stem == base]
+    return part_names(named[0]) if named else names
 
 
 def _safetensors(file: Path) -> Iterator[StoredTensor]:
@@ -94,37 +98,26 @@ def _safetensors(file: Path) -> Iterator[StoredTensor]:
         raise CheckpointError(f"{file}: the file is truncated inside its header; download it again")
     header = parse_json(content[8 : 8 + size], file)
     header.pop("__metadata__", None)
-    for name, entry in header.items():
-        match entry:
-            case {"dtype": str(kind), "shape": [*shape], "data_offsets": [int(start), int(end)]} if len(
-                shape
-            ) <= 8 and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, end)):
-                if kind not in _DTYPES:
-                    raise CheckpointError(f"{file}: tensor {name} has the unknown dtype {kind}")
-                dtype = _DTYPES[kind]
-                if end - start != math.prod(shape) * np.dtype(dtype).itemsize:
-                    raise CheckpointError(f"{file}: tensor {name} has shape {shape}, but {end - start} bytes")
-                read = mapped_array(content, file, name, 8 + size + start, dtype, shape)
-                yield StoredTensor(name, dtype, tuple(shape), end - start, file, read)
-            case _:
-                raise CheckpointError(f"{file}: the header entry of tensor {name} is malformed")
+    if len(header) > MAX_TENSORS:
+        raise CheckpointError(f"{file}: more than {MAX_TENSORS} tensors in one file")
+    covered = 0
+    for start, end, name, dtype, shape in sorted(_entry(file, name, entry) for name, entry in header.items()):
+        if start < covered:
+            raise CheckpointError(f"{file}: tensor {name} overlaps the one before it")
+        covered, read = end, mapped_array(content, file, name, 8 + size + start, dtype, shape)
+        yield StoredTensor(name, dtype, shape, end - start, file, read)
 
 
-def _pickled(file: Path) -> Iterator[StoredTensor]:
-    import torch
-
-    zipped = map_file(file)[:2] == b"PK"
+def _entry(file: Path, name: str, entry: Any) -> tuple[int, int, str, str, tuple[int, ...]]:
     try:
-        state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
-    except Exception as error:  # an unpickler can raise anything
-        raise CheckpointError(
-            f"{file}: not a plain state dict: it is truncated or holds code ({type(error).__name__})"
-        ) from None
-    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
-        raise CheckpointError(f"{file}: not a plain state dict of tensors")
-    for name, value in state.items():
-        dtype, shape = str(value.dtype).removeprefix("torch."), tuple(value.shape)
-        if dtype not in _DTYPES.values() or value.is_sparse or value.nbytes > value.untyped_storage().nbytes():
-            raise CheckpointError(f"{file}: tensor {name} is not a dense tensor of a known dtype")
-        data: Array = value.detach().reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(shape)
-        yield StoredTensor(str(name), dtype, shape, data.nbytes, file, data.view)
+        kind, shape, (start, end) = str(entry["dtype"]), entry["shape"][:9], entry["data_offsets"]
+        valid = len(shape) <= 8 and all(type(n) is int and 0 <= n < 2**63 for n in [start, end] + shape)  # noqa: RUF005
+    except (KeyError, TypeError, ValueError):
+        valid = False
+    if not valid:
+        raise CheckpointError(f"{file}: the header entry of tensor {name} is malformed")
+    if kind not in _DTYPES:
+        raise CheckpointError(f"{file}: tensor {name} has the unknown dtype {kind}")
+    if end - start != math.prod(shape) * np.dtype(_DTYPES[kind]).itemsize:
+        raise CheckpointError(f"{file}: tensor {name} has shape {shape}, but {end - start} bytes")
+    return start, end, name, _DTYPES[kind], tuple(shape)

@@ -33,6 +33,7 @@ class Format:
     kernels: Mapping[str, str] = field(default_factory=SHARED_KERNELS.copy)  # by backend
     file_suffix: str | None = None  # of its own container, so that a download fetches the right files
     model_types: tuple[str, ...] | None = None  # the architectures that it can hold, if not all
+    side_files: tuple[str, ...] = ()  # words in the names of files with its suffix that are not models
 
 
 @dataclass(frozen=True)

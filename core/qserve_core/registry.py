@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -86,7 +87,7 @@ class Registry:
         for entry in entries:
             try:
                 self.register(entry.name, entry.load(), entry.dist.version if entry.dist else "")
-            except Exception as error:  # one broken plugin must not stop the others
+            except (Exception, SystemExit) as error:  # one broken plugin must not stop the others
                 self._report(entry.name, error)
 
     def plugin(self, name: str) -> Plugin:
@@ -102,14 +103,14 @@ class Registry:
             path.stat()
             if (path / "config.json").is_file() and any(path.glob("*.safetensors")):
                 return open_folder(path)
-            opened: list[Checkpoint] = list(self._ask_all("qserve_open", path=path).values())
+            opened: list[Checkpoint] = list(self._ask_all("qserve_open", Checkpoint, path=path).values())
             return opened[0] if opened else open_folder(path)
         except OSError as error:
             raise CheckpointError(f"{error.filename or path}: {error.strerror}") from None
 
     def claims(self, checkpoint: Checkpoint) -> dict[str, Claim]:
         """The claims that stand, by plugin name."""
-        claims: dict[str, Claim] = self._ask_all("qserve_claim", checkpoint=checkpoint)
+        claims: dict[str, Claim] = self._ask_all("qserve_claim", Claim, checkpoint=checkpoint)
         return {name: claim for name, claim in claims.items() if not claim.fallback} or claims
 
     def detect(self, checkpoint: Checkpoint, quant: str | None = None) -> Detection:
@@ -127,20 +128,23 @@ class Registry:
         return Detection(self.plugins[name], claims[name].reason)
 
     def architectures(self) -> list[Architecture]:
-        return [row for rows in self._ask_all("qserve_architectures").values() for row in rows]
+        return [row for rows in self._ask_all("qserve_architectures", Sequence).values() for row in rows]
 
-    def _ask_all(self, hook: str, **arguments: object) -> dict[str, Any]:
+    def _ask_all(self, hook: str, kind: type, **arguments: object) -> dict[str, Any]:
         answers = {}
         for name, plugin in self.plugins.items():
             try:
-                answers[name] = plugin.call(hook, **arguments)
+                answer = plugin.call(hook, **arguments)
+                if not isinstance(answer, kind | None):
+                    raise TypeError(f"{hook} must return a {kind.__name__} or None")
+                answers[name] = answer
             except QServeError:
                 raise
             except Exception as error:  # as in load_installed
                 self._report(name, error)
         return {name: answer for name, answer in answers.items() if answer is not None}
 
-    def _report(self, name: str, error: Exception) -> None:
+    def _report(self, name: str, error: BaseException) -> None:
         self.failures[name] = str(error) if isinstance(error, QServeError) else f"{type(error).__name__}: {error}"
         log.warning("plugin %s is broken: %s", name, self.failures[name])
 

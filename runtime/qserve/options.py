@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -45,6 +46,8 @@ class Options:
                 continue
             if choices and value not in choices:
                 raise QServeError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}")
+            if kind in (str, bool) and not isinstance(value, bool if kind is bool else str | os.PathLike):
+                raise QServeError(f"{option.name} must be a {kind.__name__}, not {value!r}")
             if kind is int and (type(value) is not int or value < 1):
                 raise QServeError(f"{option.name} must be a positive integer, not {value!r}")
             if kind is float and not (isinstance(value, int | float) and 0 < value <= 1):

@@ -48,11 +48,11 @@ class Exl2Loader(WeightLoader):
         take, stored = self.checkpoint.take, self.stored_rows(module, "q_weight", rows, PADDING)
         self.checkpoint.ignore(f"{module}.q_perm", f"{module}.q_group_map")
         q_weight = take(f"{module}.q_weight", ["int32"], (None, stored))
-        q_scale_max = take(f"{module}.q_scale_max", ["float16"], (None,))
-        groups = q_scale_max.shape[0]
+        q_scale = take(f"{module}.q_scale", ["int32"], (None, -(-stored // 8)))
+        groups = q_scale.shape[0]
         if not 1 <= groups <= columns:
-            raise q_scale_max.error(f"has {groups} groups for {columns} inputs")
+            raise q_scale.error(f"has {groups} groups for {columns} inputs")
         q_invperm = take(f"{module}.q_invperm", ["int32", "int16", "int64"], (columns,))
         q_groups = take(f"{module}.q_groups", ["int16"], (2 * groups,))
-        q_scale = take(f"{module}.q_scale", ["int32"], (groups, -(-stored // 8)))
+        q_scale_max = take(f"{module}.q_scale_max", ["float16"], (groups,))
         return Exl2Weight(rows, columns, q_weight, q_invperm, q_groups, q_scale, q_scale_max)

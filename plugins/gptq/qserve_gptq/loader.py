@@ -28,7 +28,7 @@ class GptqLoader(WeightLoader):
             return None
         stored = self.stored_rows(module, "scales", rows, _PADDING)
         qweight = take(f"{module}.qweight", _WORDS, (None, stored))
-        widths = [width for width in WIDTHS if _words(columns, width, qweight) == qweight.shape[0]]
+        widths = [width for width in reversed(WIDTHS) if _words(columns, width, qweight) == qweight.shape[0]]
         if not widths:
             raise qweight.error(f"has shape {list(qweight.shape)}, which is not {columns} inputs of 2, 3, 4 or 8 bits")
         if "zeros" in present:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from qserve_core import Architecture, ExpertSpec
 
-from .config import listed, number, optional_number, size
+from .config import activation, listed, number, optional_number, size
 
 Config: TypeAlias = Mapping[str, Any]
 MAX_EXPERTS = 1024
@@ -17,9 +17,16 @@ def _every_layer(config: Config, layer: int) -> bool:
     return True
 
 
+def _window_boundary(config: Config) -> int:
+    return size(config, "max_window_layers", 28) if config.get("max_window_layers") != 0 else 0
+
+
 def _late_layers(config: Config, layer: int) -> bool:
-    first = size(config, "max_window_layers", 28) if config.get("max_window_layers") != 0 else 0
-    return bool(config.get("use_sliding_window")) and layer >= first
+    return bool(config.get("use_sliding_window")) and layer >= _window_boundary(config)
+
+
+def _early_even_layers(config: Config, layer: int) -> bool:
+    return bool(config.get("use_sliding_window")) and layer % 2 == 0 and layer < _window_boundary(config)
 
 
 def _all_but_every(period: int) -> Callable[[Config, int], bool]:
@@ -28,7 +35,7 @@ def _all_but_every(period: int) -> Callable[[Config, int], bool]:
 
 def _mixtral(config: Config) -> Config:
     experts = ExpertSpec(
-        size(config, "num_local_experts", 8, MAX_EXPERTS),
+        size(config, "num_local_experts", config.get("num_experts", 8), MAX_EXPERTS),
         size(config, "num_experts_per_tok", 2),
         size(config, "intermediate_size"),
         renormalize=True,
@@ -67,14 +74,24 @@ def _adapters(config: Config) -> Config:
     return {"experts": experts}
 
 
+def _dense_or_adapted(config: Config) -> Config:
+    # Camelidae keeps the model type of its base.
+    return _adapters(config) if config.get("adapter_dim") else {}
+
+
 def _gemma(config: Config) -> Config:
-    # The first Gemma configs say "gelu" and mean the tanh form.
-    return {"activation": "gelu_tanh", "norm_offset": 1.0, "embedding_scale": size(config, "hidden_size") ** 0.5}
+    named = activation(config, "hidden_act", "gelu")
+    return {
+        "activation": "gelu_tanh" if named == "gelu" else named,  # the first Gemma configs mean the tanh form by it
+        "norm_offset": 1.0,
+        "embedding_scale": size(config, "hidden_size") ** 0.5,
+    }
 
 
 def _gemma2(config: Config) -> Config:
     return {
         **_gemma(config),
+        "activation": activation(config, "hidden_activation", "gelu_pytorch_tanh"),
         "norm_placement": "sandwich",
         "attention_scale": number(config, "query_pre_attn_scalar", 256) ** -0.5,
         "attention_cap": optional_number(config, "attn_logit_softcapping"),
@@ -104,7 +121,8 @@ def _granite(config: Config) -> Config:
 
 
 _TIED = {"tie_word_embeddings": True}
-_GEMMA = _TIED | {"head_dim": 256, "sliding_window": 4096}
+_WINDOW = {"sliding_window": 4096}
+_GEMMA = _TIED | _WINDOW | {"head_dim": 256, "max_position_embeddings": 8192}
 _GEMMA3 = _GEMMA | {
     "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
     "num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 131072,
@@ -112,24 +130,33 @@ _GEMMA3 = _GEMMA | {
 }  # fmt: skip
 
 ARCHITECTURES = (
-    Architecture("llama", ("LlamaForCausalLM", "LLaMAForCausalLM")),
-    Architecture("mistral", ("MistralForCausalLM",), defaults={"sliding_window": 4096}, windowed=_every_layer),
+    Architecture("llama", ("LlamaForCausalLM", "LLaMAForCausalLM"), _dense_or_adapted),
+    Architecture("mistral", ("MistralForCausalLM",), _dense_or_adapted, _WINDOW, _every_layer),
     Architecture("mixtral", ("MixtralForCausalLM",), _mixtral, {"rope_theta": 1e6, "rms_norm_eps": 1e-5}, _every_layer),
-    Architecture("qwen2", ("Qwen2ForCausalLM",), windowed=_late_layers),
+    Architecture("qwen2", ("Qwen2ForCausalLM",), _dense_or_adapted, _WINDOW, _late_layers),
     Architecture(
         "qwen2_moe",
         ("Qwen2MoeForCausalLM",),
         lambda config: _qwen_experts(config, size(config, "shared_expert_intermediate_size")),
-        windowed=_late_layers,
+        _WINDOW,
+        _early_even_layers,
     ),
-    Architecture("qwen3", ("Qwen3ForCausalLM",), lambda config: {"qk_norm": "head"}, {"head_dim": 128}, _late_layers),
+    Architecture(
+        "qwen3", ("Qwen3ForCausalLM",), lambda config: {"qk_norm": "head"}, _WINDOW | {"head_dim": 128}, _late_layers
+    ),
     Architecture(
         "qwen3_moe",
         ("Qwen3MoeForCausalLM",),
         lambda config: {**_qwen_experts(config), "qk_norm": "head"},
-        windowed=lambda config, layer: bool(config.get("use_sliding_window")),
+        _WINDOW,
+        lambda config, layer: bool(config.get("use_sliding_window")),
     ),
-    Architecture("phi3", ("Phi3ForCausalLM",), defaults={"rms_norm_eps": 1e-5}, windowed=_every_layer),
+    Architecture(
+        "phi3",
+        ("Phi3ForCausalLM",),
+        defaults={"rms_norm_eps": 1e-5, "max_position_embeddings": 4096},
+        windowed=_every_layer,
+    ),
     Architecture("gemma", ("GemmaForCausalLM",), _gemma, _GEMMA),
     Architecture(
         "gemma2",
@@ -150,7 +177,7 @@ ARCHITECTURES = (
         "cohere2",
         ("Cohere2ForCausalLM",),
         _cohere,
-        _TIED | {"sliding_window": 4096},
+        _TIED | _WINDOW,
         _all_but_every(4),
         rotary_in_global_layers=False,
     ),
@@ -161,7 +188,7 @@ ARCHITECTURES = (
         lambda config: {"norm_placement": "post", "qk_norm": "projection"},
         {"rms_norm_eps": 1e-5},
     ),
-    Architecture("sparsetral", ("MistralForCausalLM",), _adapters, windowed=_every_layer),
+    Architecture("sparsetral", ("MistralForCausalLM",), _adapters, _WINDOW, _every_layer),
     Architecture("camelidae", ("LlamaForCausalLM",), _adapters),
-    Architecture("qwen2idae", ("Qwen2ForCausalLM",), _adapters, windowed=_late_layers),
+    Architecture("qwen2idae", ("Qwen2ForCausalLM",), _adapters, _WINDOW, _late_layers),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from ..progress import progress
 from ..source import Source
 from .decoder import Decoder
 from .placement import place
-from .spec import build_spec
+from .spec import UnknownArchitectureError, build_spec
 from .weights import ModelWeights, pull_weights
 
 log = logging.getLogger("qserve")
@@ -41,7 +42,10 @@ def weight_bytes(weights: ModelWeights) -> int:
 
 def load_model(source: Source, options: Options) -> Model:
     config = source.loader.config()
-    spec = build_spec(config)
+    try:
+        spec = build_spec(config)
+    except UnknownArchitectureError as error:
+        return _load_foreign(source, options, error)
     weights = pull_weights(source.loader, spec)
     nbytes = weight_bytes(weights)
     name, settings = place(spec, config, source.detection.plugin, nbytes, options)
@@ -58,3 +62,15 @@ def load_model(source: Source, options: Options) -> Model:
         backend.arithmetic, settings.kv_dtype, settings.context,
     )  # fmt: skip
     return Model(backend, spec.vocab_size, nbytes)
+
+
+def _load_foreign(source: Source, options: Options, unknown: UnknownArchitectureError) -> Model:
+    if source.checkpoint.container != "huggingface":
+        raise unknown
+    if not importlib.util.find_spec("transformers"):
+        raise UnknownArchitectureError(f"{unknown}; to try it through transformers, install qserve-llm[transformers]")
+    from .fallback import load_fallback
+
+    runner = load_fallback(source, options)
+    nbytes = sum(tensor.nbytes for tensor in source.checkpoint.tensors.values())
+    return Model(runner, runner.vocab_size, nbytes, paged=False)

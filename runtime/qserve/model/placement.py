@@ -35,11 +35,16 @@ def kv_bytes_per_token(spec: ModelSpec, kv_dtype: KvDtype) -> int:
     return 2 * len(spec.layers) * spec.kv_heads * spec.head_dim * KV_BYTES[kv_dtype]
 
 
+def wanted_context(options: Options, longest: int) -> int:
+    if (options.max_model_len or 0) > longest:
+        raise QServeError(f"max_model_len is {options.max_model_len}, but the model's context is {longest}")
+    return options.max_model_len or longest
+
+
 def place(spec: ModelSpec, config: Mapping[str, Any], plugin: Plugin, weight_bytes: int, options: Options) -> Placement:
-    if (options.max_model_len or 0) > spec.context:
-        raise QServeError(f"max_model_len is {options.max_model_len}, but the model's context is {spec.context}")
+    wanted = wanted_context(options, spec.context)
     least = kv_bytes_per_token(spec, "float16") * (options.max_model_len or min(spec.context, SHORTEST_CONTEXT))
-    backend, device = _choose_device(options, weight_bytes + least + GPU_RESERVE)
+    backend, device = choose_device(options, weight_bytes + least + GPU_RESERVE)
     kind = device.partition(":")[0]
 
     safe = [name for name in FLOAT_NAMES if name != "float16" or spec.fits_float16]
@@ -52,9 +57,10 @@ def place(spec: ModelSpec, config: Mapping[str, Any], plugin: Plugin, weight_byt
     kv_dtype = _EIGHT_BIT.get(options.kv_cache_dtype, dtype)
 
     page_bytes = kv_bytes_per_token(spec, kv_dtype) * PAGE
-    wanted = options.max_model_len or spec.context
     if kind == "cuda":
         budget = _gpu_memory(device, options) - weight_bytes - GPU_RESERVE
+        if (options.kv_cache_memory_bytes or 0) > budget:
+            raise QServeError(f"kv_cache_memory_bytes is more than the {_size(budget)} that are free on {device}")
     else:
         room = (free_memory() - weight_bytes) * 3 // 4
         if room <= 0:
@@ -81,7 +87,7 @@ def _size(nbytes: int) -> str:
     return f"{nbytes:,} bytes"
 
 
-def _choose_device(options: Options, needed: int) -> tuple[str, str]:
+def choose_device(options: Options, needed: int) -> tuple[str, str]:
     backend, device = options.backend, options.device
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise QServeError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")

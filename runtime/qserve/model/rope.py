@@ -10,7 +10,11 @@ import numpy as np
 
 from qserve_core import Array, CheckpointError, Rope
 
-from .config import choice, listed, number, optional_number, section, size
+from .config import choice, listed, number, optional_number, require_neutral, section, size
+
+_UNIMPLEMENTED = {
+    "alpha": 1, "extrapolation_factor": 1, "llama_4_scaling_beta": 0, "long_mscale": None, "short_mscale": None,
+}  # fmt: skip
 
 
 class _Unscaled(NamedTuple):
@@ -23,15 +27,25 @@ class _Unscaled(NamedTuple):
 
 def rope_parameters(config: Mapping[str, Any], layer_type: str) -> Mapping[str, Any]:
     """The settings of one layer type, as transformers 5 spells them."""
-    parameters = {**section(config, "rope_parameters"), **section(config, "rope_scaling")}
-    if "full_attention" in parameters or "sliding_attention" in parameters:
-        parameters = dict(section(parameters, layer_type))
-    elif layer_type == "sliding_attention" and config.get("rope_local_base_freq"):
-        parameters = {"rope_theta": config["rope_local_base_freq"]}
-    inherited = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    original = config.get("original_max_position_embeddings")
-    parameters |= {"original_max_position_embeddings": original} if original else {}
-    return {"rope_type": parameters.get("type")} | inherited | parameters
+    local = layer_type == "sliding_attention" and config.get("rope_local_base_freq")
+    parameters = {
+        "rope_type": "default",
+        "rope_theta": local or config.get("rope_theta"),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+    }
+    for stated in (section(config, "rope_parameters"), section(config, "rope_scaling")):
+        if "full_attention" in stated or "sliding_attention" in stated:
+            stated = section(stated, layer_type)
+        elif local:
+            continue
+        stated = {**stated, "rope_type": stated.get("rope_type") or stated.get("type")}
+        parameters |= {key: value for key, value in stated.items() if value is not None}
+    if config.get("original_max_position_embeddings"):
+        parameters["original_max_position_embeddings"] = config["original_max_position_embeddings"]
+    if parameters["rope_type"] == "yarn" and "long_factor" in parameters:  # the first Phi-3 configs call it so
+        parameters["rope_type"] = "longrope"
+    require_neutral(parameters, _UNIMPLEMENTED)
+    return parameters
 
 
 def longest_context(config: Mapping[str, Any]) -> int:
@@ -81,7 +95,7 @@ def _yarn(parameters: Mapping[str, Any], rope: _Unscaled) -> tuple[Array, float]
     stretched = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
     over, under = optional_number(parameters, "mscale"), optional_number(parameters, "mscale_all_dim")
     magnitude = number(parameters, "attention_factor", growth(over) / growth(under) if over and under else growth(1))
-    return rope.frequencies * (1 - stretched + stretched / factor), magnitude
+    return rope.frequencies * (1 - stretched + stretched / factor), magnitude * number(parameters, "attn_factor", 1.0)
 
 
 def _longrope(parameters: Mapping[str, Any], rope: _Unscaled) -> tuple[Array, float]:

@@ -9,14 +9,16 @@ from typing import Any
 from qserve_core import Architecture, CheckpointError, LayerSpec, ModelSpec, installed_plugins
 
 from .architectures import ARCHITECTURES
-from .config import MAX_SIZE, choice, listed, number, section, size
+from .config import MAX_SIZE, activation, choice, listed, number, require_neutral, section, size
 from .rope import build_rope, longest_context
 
 MAX_LAYERS = 1024
 MAX_HEAD_DIM = 512
-_ACTIVATIONS = {
-    "silu": "silu", "swish": "silu", "gelu": "gelu",
-    "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh",
+# Settings that some runtimes honour in these families, each with the value under which it changes nothing.
+_UNIMPLEMENTED = {
+    "is_causal": True, "use_bidirectional_attention": False, "add_cross_attention": False, "alibi": False,
+    "clip_qkv": None, "attention_chunk_size": None, "llama_4_scaling": None, "no_rope_layers": None,
+    "per_layer_config": None, "rotary_pct": 1, "use_parallel_block": True,
 }  # fmt: skip
 
 
@@ -30,16 +32,24 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**section(config, "text_config"), **outer} if config.get("text_config") else config
 
 
+def class_name(config: Mapping[str, Any]) -> str | None:
+    """The class that the config names, without any module in front of it."""
+    return next((str(name).rpartition(".")[2] for name in listed(config, "architectures")), None)
+
+
 def find_architecture(config: Mapping[str, Any]) -> Architecture:
     """The row that both the model type and the class agree with."""
-    model_type = config.get("model_type")
-    classes = [str(name).rpartition(".")[2] for name in listed(config, "architectures")]
+    model_type, name = config.get("model_type"), class_name(config)
     rows = [*installed_plugins().architectures(), *ARCHITECTURES]
-    for row in rows if model_type or classes else ():
-        if model_type in (None, row.model_type) and (not classes or classes[0] in row.classes):
+    for row in rows if model_type or name else ():
+        if model_type in (None, row.model_type) and name in (None, *row.classes):
             return row
-    name = " ".join([*classes[:1], f"(model_type {model_type})"])
-    raise UnknownArchitectureError(f"the architecture {name:.200} is not one that qserve runs natively")
+    raise UnknownArchitectureError(f"{describe_architecture(config)} is not one that qserve runs natively")
+
+
+def describe_architecture(config: Mapping[str, Any]) -> str:
+    names = [*listed(config, "architectures")[:1], f"(model_type {config.get('model_type')})"]
+    return f"the architecture {' '.join(map(str, names)):.200}"
 
 
 def build_spec(config: Mapping[str, Any], context: int | None = None) -> ModelSpec:
@@ -47,6 +57,7 @@ def build_spec(config: Mapping[str, Any], context: int | None = None) -> ModelSp
     config = text_config(config)
     row = find_architecture(config)
     config = {**row.defaults, **config}
+    require_neutral(config, _UNIMPLEMENTED)
     hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
     head_dim, kv_heads = (
         size(config, "head_dim", hidden // heads, MAX_HEAD_DIM),
@@ -67,7 +78,7 @@ def build_spec(config: Mapping[str, Any], context: int | None = None) -> ModelSp
         attention_scale=head_dim**-0.5,
         norm_epsilon=number(config, "rms_norm_eps", 1e-6),
         tied=bool(config.get("tie_word_embeddings")),
-        activation=choice(config, "hidden_act", _ACTIVATIONS, "silu"),
+        activation=activation(config, "hidden_act", "silu"),
     )
     spec = replace(spec, **row.traits(config))
     if spec.experts and spec.experts.top_k > spec.experts.count:
@@ -82,6 +93,8 @@ def _layers(config: Mapping[str, Any], row: Architecture, head_dim: int, context
         kinds = listed(config, "layer_types", count)
     else:
         kinds = ["sliding_attention" if window and row.windowed(config, n) else "full_attention" for n in range(count)]
+    if not window and "sliding_attention" in kinds:
+        raise CheckpointError("the model's config has sliding_attention among its layer_types, but no sliding_window")
     global_rope = build_rope(config, "full_attention", head_dim, context) if row.rotary_in_global_layers else None
     layers = {
         "full_attention": LayerSpec(global_rope),

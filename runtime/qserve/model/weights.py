@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
-from qserve_core import ExpertSpec, Floats, LinearMethod, ModelSpec, PluginError, WeightLoader
+from qserve_core import (
+    FLOAT_NAMES,
+    ExpertSpec,
+    Floats,
+    LinearMethod,
+    ModelSpec,
+    PackedWeight,
+    PluginError,
+    StoredTensor,
+    WeightLoader,
+)
 from qserve_kernels.ops import Linear, Mlp, Norm
 
 Projection: TypeAlias = Linear[LinearMethod]
@@ -68,6 +79,7 @@ class ModelWeights:
     # Everything as the loader gave it, by tensor name, for the tools that describe or export a checkpoint.
     matrices: dict[str, LinearMethod]
     vectors: dict[str, Floats]
+    sources: dict[str, Mapping[str, StoredTensor]]  # each matrix's stored tensors, by suffix
 
 
 def take_rows(projection: Projection, rows: np.ndarray) -> Projection:
@@ -78,10 +90,13 @@ def pull_weights(loader: WeightLoader, spec: ModelSpec) -> ModelWeights:
     """Every weight that `spec` calls for. A missing, misshapen or left-over tensor is an error."""
     body, head = next((names for names in _LAYOUTS if loader.has(f"{names[0]}.embed_tokens")), _LAYOUTS[0])
     puller = _Puller(loader, spec)
-    embedding = puller.matrix(f"{body}.embed_tokens", spec.vocab_size, spec.hidden_size)
+    table = f"{body}.embed_tokens"
+    if spec.tied and loader.has(head) and not loader.has(table):  # of two tied tensors, a writer may keep either
+        puller.spellings[table] = head
+    embedding = puller.matrix(table, spec.vocab_size, spec.hidden_size)
     layers = tuple(puller.layer(f"{body}.layers.{index}", index) for index in range(len(spec.layers)))
     norm = puller.norm(f"{body}.norm", spec.hidden_size)
-    tied = spec.tied and not loader.has(head)
+    tied = spec.tied and not (loader.has(head) and loader.has(table))
     output = Linear(embedding) if tied else puller.projection(head, spec.vocab_size, spec.hidden_size)
 
     checkpoint = loader.checkpoint
@@ -91,7 +106,7 @@ def pull_weights(loader: WeightLoader, spec: ModelSpec) -> ModelWeights:
             *(name for name in checkpoint.tensors if name.removeprefix("model.").startswith(_OTHER_TOWERS))
         )
     checkpoint.require_consumed()
-    return ModelWeights(embedding, layers, norm, output, puller.matrices, puller.vectors)
+    return ModelWeights(embedding, layers, norm, output, puller.matrices, puller.vectors, puller.sources)
 
 
 class _Puller:
@@ -99,16 +114,20 @@ class _Puller:
         self.loader, self.spec = loader, spec
         self.matrices: dict[str, LinearMethod] = {}
         self.vectors: dict[str, Floats] = {}
+        self.sources: dict[str, Mapping[str, StoredTensor]] = {}
+        self.spellings: dict[str, str] = {}  # modules that the checkpoint keeps under other names
 
     def matrix(self, module: str, rows: int, columns: int) -> LinearMethod:
-        method = self.loader.linear(module, rows, columns)
+        spelling = self.spellings.get(module, module)
+        method = self.loader.linear(spelling, rows, columns)
         if (method.rows, method.columns) != (rows, columns):
             raise PluginError(f"{module} has shape [{method.rows}, {method.columns}], expected [{rows}, {columns}]")
         self.matrices[f"{module}.weight"] = method
+        self.sources[f"{module}.weight"] = self.loader.checkpoint.modules.get(self.loader.stored_name(spelling), {})
         return method
 
     def projection(self, module: str, rows: int, columns: int) -> Projection:
-        weight, bias = self.matrix(module, rows, columns), self.loader.bias(module, rows)
+        weight, bias = self.matrix(module, rows, columns), self.loader.bias(self.spellings.get(module, module), rows)
         if bias is not None:
             self.vectors[f"{module}.bias"] = bias
         return Linear(weight, bias)
@@ -161,9 +180,40 @@ class _Puller:
         hidden, spellings = self.spec.hidden_size, [f"{prefix}.{module}" for module in experts.modules]
         present = (name for name in spellings if self.loader.has(f"{name.format(0)}.{experts.projections[-1]}"))
         module = next(present, spellings[0])
+        if not self.loader.has(f"{prefix}.{experts.router}") and self.loader.has(f"{prefix}.{ExpertSpec.router}"):
+            self.respell(prefix, module, experts)
         router = self.projection(f"{prefix}.{experts.router}", experts.count, hidden)
-        routed = tuple(self.mlp(module.format(n), experts.width, experts.projections) for n in range(experts.count))
+        if f"{prefix}.mlp.experts.gate_up_proj" in self.loader.checkpoint.tensors:
+            routed = self.stacked(f"{prefix}.mlp.experts", module, experts)
+        else:
+            routed = tuple(self.mlp(module.format(n), experts.width, experts.projections) for n in range(experts.count))
         if not experts.shared_width:
             return Mixture(router, routed)
         gate = self.projection(f"{prefix}.mlp.shared_expert_gate", 1, hidden)
         return Mixture(router, routed, gate, self.mlp(f"{prefix}.mlp.shared_expert", experts.shared_width))
+
+    def respell(self, prefix: str, module: str, experts: ExpertSpec) -> None:
+        """Look for the router and the experts under the names that transformers 5 gives them in every family."""
+        self.spellings[f"{prefix}.{experts.router}"] = f"{prefix}.{ExpertSpec.router}"
+        for n in range(experts.count):
+            for own, usual in zip(experts.projections, ExpertSpec.projections):
+                self.spellings[f"{module.format(n)}.{own}"] = f"{prefix}.mlp.experts.{n}.{usual}"
+
+    def stacked(self, parent: str, module: str, experts: ExpertSpec) -> tuple[FeedForward, ...]:
+        """Plain experts that lie in two tensors, as transformers 5 holds them."""
+        take, hidden, width = self.loader.checkpoint.take, self.spec.hidden_size, experts.width
+        gate_up = take(f"{parent}.gate_up_proj", FLOAT_NAMES, (experts.count, 2 * width, hidden))
+        down = take(f"{parent}.down_proj", FLOAT_NAMES, (experts.count, hidden, width))
+
+        def part(n: int, projection: str, tensor: StoredTensor, rows: slice) -> Projection:
+            name, values = f"{module.format(n)}.{projection}.weight", tensor.read()[n, rows]
+            piece = replace(tensor, name=name, shape=values.shape, nbytes=values.nbytes, read=values.view)
+            self.matrices[name], self.sources[name] = PackedWeight.from_values(values), {"weight": piece}
+            return Linear(self.matrices[name])
+
+        def expert(n: int) -> FeedForward:
+            places = ((gate_up, slice(width)), (gate_up, slice(width, None)), (down, slice(None)))
+            gate, up, out = (part(n, name, *place) for name, place in zip(experts.projections, places))
+            return Mlp(gate, up, out, self.spec.activation)
+
+        return tuple(map(expert, range(experts.count)))
