@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -10,10 +11,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .arrays import Array
+from .errors import CheckpointError
 
 if TYPE_CHECKING:
     import tokenizers
 
+MAX_MERGES = 1 << 21
 MAX_PIECE_LENGTH = 256  # longer pieces get no merges, whose cost is the square of the length
 
 
@@ -53,12 +56,15 @@ def sentencepiece_tokenizer(
     ids = dict(zip(tokens, range(len(tokens))))
     best_first = np.argsort(-np.array(scores, float), kind="stable").tolist()
     pieces = (tokens[n] for n in best_first if types[n] == TokenType.NORMAL and len(tokens[n]) <= MAX_PIECE_LENGTH)
-    merges = [
+    splits = (
         (left, right)
         for piece in pieces
         for cut in range(1, len(piece))
         if (left := piece[:cut]) in ids and (right := piece[cut:]) in ids
-    ]
+    )
+    merges = list(itertools.islice(splits, MAX_MERGES + 1))
+    if len(merges) > MAX_MERGES:
+        raise CheckpointError(f"the tokenizer's pieces make more than {MAX_MERGES} merges")
     unknown = next((token for token, kind in zip(tokens, types) if kind == TokenType.UNKNOWN), None)
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     prefix = [normalizers.Prepend("▁")] if add_space_prefix else []

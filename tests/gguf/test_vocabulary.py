@@ -103,6 +103,7 @@ def test_an_early_llama_3_file_is_known_by_its_vocabulary(read):
         ({"pre": "default"}, "does not say how to split text.*--tokenizer"),
         ({"pre": "deepseek-v3"}, "'deepseek-v3'.*--tokenizer"),
         ({"model": "rwkv"}, "'rwkv'.*--tokenizer"),
+        ({"tokens": ["a" * 2**23, "b"]}, "tokens hold more than 8388608 characters"),
         ({"token_type": [1, 1]}, "token_type must be an array of 257"),
         ({"tokens": ["a"], "token_type": None}, "merges do not fit the tokens"),
     ],
@@ -176,3 +177,9 @@ def test_templates_are_read_by_name(read):
         "tokenizer.chat_templates": ["rag"],
     }
     assert read(byte_vocabulary() | templates).chat_templates == {"default": "é", "rag": "b"}
+
+
+def test_pieces_that_make_too_many_merges_are_refused(read, monkeypatch):
+    monkeypatch.setattr("qserve_core.vocabulary.MAX_MERGES", 100)
+    with pytest.raises(CheckpointError, match="more than 100 merges"):
+        read(pieces_vocabulary([("a" * length, 1) for length in range(1, 20)]))

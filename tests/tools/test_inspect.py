@@ -86,3 +86,8 @@ def test_text_from_the_checkpoint_cannot_command_the_terminal(tmp_path, capsys):
     metadata, tensors = convert(tiny_model("llama"), "llama")
     path = write_gguf(tmp_path / "a.gguf", metadata | {"tokenizer.chat_template.\x1b[2J": "a"}, tensors)
     assert r"\x1b[2J" in run(capsys, path)
+
+
+def test_experts_that_transformers_stacked_have_their_bits(tmp_path):
+    tiny_model("mixtral", num_local_experts=4).save_pretrained(tmp_path, save_original_format=False)
+    assert {module["bits_per_weight"] for module in inspect_model(tmp_path, Options())["modules"]} == {32}

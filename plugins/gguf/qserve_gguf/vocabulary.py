@@ -14,6 +14,7 @@ from qserve_core import Array, TokenType, Vocabulary, sentencepiece_tokenizer, w
 from .metadata import Metadata
 from .pretokenizers import SPLITTINGS
 
+MAX_CHARACTERS = 1 << 23
 MAX_RESPELT = 256  # each costs a regular expression for every decoded token
 _ASK = "name the original tokenizer with --tokenizer"
 _TEMPLATE = "tokenizer.chat_template"
@@ -34,12 +35,14 @@ def read_vocabulary(metadata: Metadata, notes: list[str]) -> Vocabulary:
     if model not in ("llama", "gpt2"):
         raise keys.error("model", f"is {model!r:.60}, a kind of tokenizer that cannot be read; {_ASK}")
     tokens = keys.strings("tokens")
+    if sum(map(len, tokens)) > MAX_CHARACTERS:
+        raise keys.error("tokens", f"hold more than {MAX_CHARACTERS} characters")
     types = keys.numbers("token_type", len(tokens)) if "token_type" in keys else np.full(len(tokens), TokenType.NORMAL)
     ids = _distinct_ids(tokens)
     named = _named_ids(keys, len(tokens), _SENTENCEPIECE_IDS if model == "llama" else {})
     stops = _stop_ids(ids, types, named)
     types = types.copy()
-    types[[*stops, *(named[name] for name in ("bos",) if name in named)]] = TokenType.CONTROL
+    types[[*stops, *([named["bos"]] if "bos" in named else [])]] = TokenType.CONTROL
     if model == "llama":
         tokenizer, adds_bos = _sentencepiece(metadata, tokens, types), True
     else:

@@ -58,7 +58,7 @@ def evaluate(
     models = [llm, reference] if reference else [llm]
     window = min(window, len(ids), *(model.context for model in models))
     if window < SHORTEST_WINDOW:
-        raise QServeError(f"the text or the window has {window} tokens, and at least {SHORTEST_WINDOW} are needed")
+        raise QServeError(f"the text or the window is too short: at least {SHORTEST_WINDOW} tokens are needed")
     starts = range(0, len(ids) - window + 1, window)[:max_windows]
     if reference:
         _require_same_tokens(llm, reference, set(ids))

@@ -70,7 +70,7 @@ def inspect_model(model: str | os.PathLike[str], options: Options) -> dict[str, 
 
 def _model(source: Source, spec: ModelSpec, options: Options, notes: list[str]) -> dict[str, Any]:
     weights = pull_weights(source.loader, spec)
-    groups, memory = _survey(source, weights, notes)
+    groups, memory = _survey(weights, notes)
     matrices = sum(group.weights for group in groups.values())
     matrix_bytes = sum(sum(group.stored.values()) for group in groups.values())
     tied = weights.head.weight is weights.embedding
@@ -108,20 +108,18 @@ def _shape(spec: ModelSpec) -> dict[str, int]:
     return shape
 
 
-def _survey(source: Source, weights: ModelWeights, notes: list[str]) -> tuple[dict[str, _Modules], int]:
+def _survey(weights: ModelWeights, notes: list[str]) -> tuple[dict[str, _Modules], int]:
     """The groups of matrices, and the memory that a backend needs for all of them."""
     groups: dict[str, _Modules] = {}
     layouts: dict[Hashable, _Layout] = {}  # laying a weight out takes a while, and most layers are alike
     memory = unpacked = 0
     for name, method in weights.matrices.items():
-        module = name.removesuffix(".weight")
-        parts = source.checkpoint.modules.get(source.loader.stored_name(module), {})
-        parts = {suffix: tensor for suffix, tensor in parts.items() if suffix != "bias"}
+        parts = {suffix: tensor for suffix, tensor in weights.sources[name].items() if suffix != "bias"}
         likeness = (method.rows, method.columns, *((suffix, part.dtype, part.shape) for suffix, part in parts.items()))
         if likeness not in layouts:
             layouts[likeness] = _layout(method, parts)
         layout = layouts[likeness]
-        group = groups.setdefault(_NUMBER.sub("*", module), _Modules())
+        group = groups.setdefault(_NUMBER.sub("*", name.removesuffix(".weight")), _Modules())
         group.count += 1
         group.weights += method.rows * method.columns
         group.stored |= {part.name: part.nbytes for part in parts.values()}
