@@ -80,7 +80,7 @@ class LLM:
 
     def close(self) -> None:
         self.engine.close()
-        self.tokenizer.template.close()
+        self.intake.close()
 
     def __enter__(self) -> Self:
         return self

@@ -36,7 +36,7 @@ class Count(click.ParamType):  # type: ignore[type-arg]
         if value in ("auto", "-1", "0") and param and param.name == "max_model_len":
             return None
         match = re.fullmatch(r"(\d{1,18})([kmgKMG]?)|(\d{1,9}\.\d{1,9})([kmgKMG])", str(value))
-        if not match:
+        if not match or not float(match[1] or match[3]):
             self.fail(f"{value!r} is not a positive integer", param, ctx)
         return int(match[1]) * _MULTIPLES[match[2]] if match[1] else round(float(match[3]) * _MULTIPLES[match[4]])
 

@@ -82,17 +82,15 @@ class Engine:
     def _take_turn(self, work: Callable[[], None]) -> None:
         try:
             if self._lock.acquire(timeout=_PATIENCE):
-                try:
-                    self._owner = threading.get_ident()
-                    work()
-                except BaseException:
-                    self._recover()
-                    raise
-                finally:
-                    self._owner = None
+                self._owner = threading.get_ident()
+                work()
+                self._owner = None
                 self._lock.release()
         except BaseException:
-            with contextlib.suppress(RuntimeError):  # Ctrl-C may have come before the lock was ours
+            if self._owner == threading.get_ident():
+                self._recover()
+                self._owner = None
+            with contextlib.suppress(RuntimeError):  # Ctrl-C may have come while the lock was not ours
                 self._lock.release()
             raise
 

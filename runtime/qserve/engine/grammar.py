@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import threading
 from collections.abc import Collection
@@ -12,6 +13,7 @@ import numpy as np
 from qserve_core import Array, RequestError
 
 from ..fields import Fields
+from ..sandbox.process import Sandbox, SandboxError
 from ..text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -92,7 +94,7 @@ class Constraint:
         if self._awaited:
             return None
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self.check()
+        self._check()
         return np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
 
     def accept(self, token: int, piece: bytes) -> bool:
@@ -103,20 +105,22 @@ class Constraint:
                 del self._awaited[0]
             return False
         self._matcher.consume_token(token)
-        self.check()
+        self._check()
         return self._matcher.is_stopped()
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if self._matcher.is_error():
             reason = " ".join(self._matcher.get_error().split())
             raise RequestError(f"{self._grammar.field} cannot be enforced: {reason:.300}", self._grammar.field)
 
 
 class GrammarCompiler:
-    """Safe to use from any thread. llguidance's view of the vocabulary is built when first needed."""
+    """Safe to use from any thread. A grammar is compiled here only after it has behaved in the sandbox."""
 
     def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
-        self._tokenizer, self._stop_ids = tokenizer, sorted(stop_ids)
+        self._vocabulary = lambda: (tokenizer.backend.to_str(), tokenizer.size, sorted(stop_ids) or None)
+        self.sandbox = Sandbox("grammars", self._vocabulary)
+        self._rehearse = functools.lru_cache(maxsize=64)(self.sandbox.ask)
         self._trie: llguidance.LLTokenizer | None = None
         self._lock = threading.Lock()
 
@@ -125,15 +129,12 @@ class GrammarCompiler:
             raise RequestError(f"{grammar.field} is longer than {MAX_GRAMMAR_CHARACTERS} characters", grammar.field)
         import llguidance
 
+        from ..sandbox.grammars import create_matcher
+
         try:
             with self._lock:
-                self._trie = self._trie or llguidance.LLTokenizer(
-                    self._tokenizer.backend.to_str(), self._tokenizer.size, self._stop_ids or None
-                )
-            definition = llguidance.grammar_from(grammar.kind, grammar.text)
-            limits = llguidance.LLParserLimits(verbose_errors=False)
-            constraint = Constraint(llguidance.LLMatcher(self._trie, definition, log_level=0, limits=limits), grammar)
-        except ValueError as error:
+                self._trie = self._trie or llguidance.LLTokenizer(*self._vocabulary())
+            definition = self._rehearse(json.dumps([grammar.kind, grammar.text]))
+        except (ValueError, SandboxError) as error:
             raise RequestError(f"{grammar.field} cannot be enforced: {error!s:.300}", grammar.field) from None
-        constraint.check()
-        return constraint
+        return Constraint(create_matcher(self._trie, definition), grammar)

@@ -34,6 +34,10 @@ class Intake:
         self._eos_ids = frozenset(token for token in tokenizer.vocabulary.stop_ids if 0 <= token < self.vocabulary)
         self._grammars = GrammarCompiler(tokenizer, self._eos_ids)
 
+    def close(self) -> None:
+        self.tokenizer.template.sandbox.close()
+        self._grammars.sandbox.close()
+
     def sampling(self, fields: Fields) -> Sampling:
         return read_sampling(fields, self.vocabulary)
 

@@ -62,6 +62,8 @@ class Reader:
         if reason and sequence.error:
             raise sequence.error
         start, end = self.position, len(sequence.pieces)
+        if sequence.ending and not reason:  # the last token always comes together with the reason
+            end = max(start, end - 1)
         self.position, self.done = end, reason is not None
         return Completion(
             self._decoder.decode(b"".join(sequence.pieces[start:end]), self.done),

@@ -52,6 +52,7 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None  # the requested stop token or string that ended it
         self.error: QServeError | None = None
+        self.ending = False  # its last token is being added, and `finish_reason` is about to be set
 
         # Its place in the cache
         self.pages = array("i")
@@ -104,5 +105,6 @@ class Sequence:
                 reason, self.stop_reason = "stop", strings.match
             elif reason:
                 piece += strings.held
+        self.ending = reason is not None
         self.pieces.append(piece)
         return reason

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ def _read_vocabulary(file: Path) -> Vocabulary:
     elif file.name == "vocab.json":
         tokenizer, special = _byte_pairs(file, config), {}
     else:
-        tokenizer, special = Tokenizer.from_str(_text(file)), {}
+        tokenizer, special = Tokenizer.from_str(_json_text(map_file(file)[:])), {}
     tokenizer.no_truncation()
     tokenizer.no_padding()
 
@@ -70,6 +71,10 @@ def _read_vocabulary(file: Path) -> Vocabulary:
         {"eos_token_id": tokenizer.token_to_id(special.get("eos_token", ""))},
     )
     return Vocabulary(tokenizer, special, _templates(folder, config), stop_ids)
+
+
+def _json_text(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data))  # as `json.loads` reads the other files
 
 
 def _text(path: Path) -> str:
