@@ -11,7 +11,7 @@ from typing import Any
 from .errors import CheckpointError
 
 MAX_JSON_BYTES = 100 << 20
-MAX_JSON_ITEMS = 3_000_000  # a parsed item takes far more memory than its text
+MAX_JSON_ITEMS = 1_500_000  # a parsed item takes far more memory than its text
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 
 

@@ -17,7 +17,8 @@ from .pickled import pickled_tensors
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")  # in order of preference
 INDEX_NAMES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 MAX_HEADER_BYTES = 25 << 20
-MAX_TENSORS = 150_000
+MAX_TENSORS = 100_000  # in one file
+MAX_FILES = 10_000
 _NOT_WEIGHTS = (".", "training_args", "optimizer", "scheduler", "rng_state", "scaler", "cal_data", "hidden_states")
 _DTYPES = {
     "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool",
@@ -69,11 +70,13 @@ def _indexed_files(index: str, content: Mapping[str, Any]) -> list[str]:
     files = content.get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise CheckpointError(f"{index}: weight_map must map tensor names to file names")
-    names = sorted(set(files.values()))
+    names = set(files.values())
+    if len(names) > MAX_FILES:
+        raise CheckpointError(f"{index}: it names more than {MAX_FILES} files")
     for name in names:
         if Path(name).name != name or "\\" in name:
             raise CheckpointError(f"{index}: {name!r} points outside the checkpoint's folder")
-    return names
+    return sorted(names)
 
 
 def _weight_files(folder: Path, notes: list[str]) -> list[str]:

@@ -138,6 +138,14 @@ def test_an_index_cannot_point_outside_its_folder(name, cause, tmp_path):
         pull(folder)
 
 
+def test_an_index_of_endless_files_is_refused(tmp_path):
+    folder = copy_case(SHARDED, tmp_path)
+    with edit_json(folder / "model.safetensors.index.json") as index:
+        index["weight_map"] |= {str(number): str(number) for number in range(10_000)}
+    with refused("more than 10000 files"):
+        pull(folder)
+
+
 def test_a_folder_without_weights_or_config_says_so(folder):
     with refused("no weight files.*branch"):
         pull(folder)

@@ -12,6 +12,7 @@ import packers
 from folder_edits import edit_json, edit_tensors
 from qserve import LLM, QServeError
 from tiny_models import IDS, SIZES, assert_matches, build, load, oracle, quantize, reference, save, split_rows
+from zoo_cases import RELATIVE_ERROR, divergence
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 MODELS = {
@@ -82,6 +83,15 @@ def test_sixteen_bit_weights_are_not_widened(tmp_path):
     assert_matches(folder, reference(oracle(folder)))
     with load(folder) as llm:
         assert sum(weight.ndim > 1 for weight in llm.model.runner._model.parameters()) == 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_sixteen_bit_activations(dtype, tmp_path):
+    plain = build(tmp_path / "plain", "starcoder2")
+    packed = quantize(plain, tmp_path / "packed", packers.exl2, lambda module: ".layers." in module)
+    with load(packed, dtype=dtype) as llm:
+        assert divergence(llm.logits(IDS), reference(oracle(plain)))[1] < RELATIVE_ERROR[dtype]
+        assert llm.generate([IDS], max_tokens=2, temperature=0, logit_bias={"7": 100})[0].token_ids == [7, 7]
 
 
 def test_exl2_with_a_split_projection_and_its_own_head(tmp_path):

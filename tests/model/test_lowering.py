@@ -1,5 +1,6 @@
 """Weights that only dequantize, or bring a kernel, on each backend."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -8,8 +9,10 @@ import torch
 import packers
 from folder_edits import values
 from qserve_core import Kernel, LinearMethod, WeightLoader
-from tiny_models import CPU_BACKENDS, assert_matches, build, oracle, quantize, reference
+from tiny_models import CPU_BACKENDS, IDS, assert_matches, build, oracle, quantize, reference
+from triton_interpreter import HAS_TRITON, ON_GPU, interpreted
 
+SOME = ("k_proj", "down_proj", "lm_head")
 MODELS = {
     "phi3": {"tie_word_embeddings": True},
     "cohere": {"attention_bias": True},
@@ -44,11 +47,7 @@ class OwnKernel(Slow):
         return Kernel(multiply)
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize("chosen", [("",), ("k_proj", "down_proj", "lm_head")], ids=["all", "some"])
-@pytest.mark.parametrize("kind", [Slow, OwnKernel])
-@pytest.mark.parametrize("model_type", MODELS)
-def test_a_plugins_own_methods_are_used(model_type, kind, chosen, backend, tmp_path, monkeypatch):
+def check(model_type, kind, chosen, backend, tmp_path, monkeypatch, ids=IDS, **options):
     plain = build(tmp_path / "plain", model_type, MODELS[model_type])
     packed = quantize(plain, tmp_path / "packed", partial(packers.gptq, act_order=True), lambda m: "proj" in m)
     linear, methods = WeightLoader.linear, {}
@@ -58,6 +57,21 @@ def test_a_plugins_own_methods_are_used(model_type, kind, chosen, backend, tmp_p
         return methods.setdefault(module, kind(method)) if module.endswith(chosen) else method
 
     monkeypatch.setattr(WeightLoader, "linear", wrapped)
-    assert_matches(packed, reference(oracle(plain)), backend)
+    assert_matches(packed, reference(oracle(plain), ids), backend, ids, **options)
     always_run = [method for module, method in methods.items() if "embed" not in module and ".experts." not in module]
     assert all(method.calls for method in always_run)
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("chosen", [("",), SOME], ids=["all", "some"])
+@pytest.mark.parametrize("kind", [Slow, OwnKernel])
+@pytest.mark.parametrize("model_type", MODELS)
+def test_a_plugins_own_methods_are_used(model_type, kind, chosen, backend, tmp_path, monkeypatch):
+    check(model_type, kind, chosen, backend, tmp_path, monkeypatch)
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="Triton is missing")
+@pytest.mark.parametrize(("model_type", "kind"), [("phi3", OwnKernel), ("qwen2_moe", Slow)])
+def test_they_are_used_on_triton(model_type, kind, tmp_path, monkeypatch):
+    with contextlib.nullcontext() if ON_GPU else interpreted():
+        check(model_type, kind, SOME, "triton", tmp_path, monkeypatch, IDS[:6], device="cuda" if ON_GPU else "cpu")

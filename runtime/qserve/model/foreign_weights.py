@@ -26,7 +26,7 @@ _STACKED_EXPERTS = ({"gate_up_proj": 3, "down_proj": 3}, {"up_proj": 3, "down_pr
 _OWN_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}  # the others skip some soft caps
 
 
-def build_model(model_class: Any, config: Any, loader: WeightLoader, target: Target) -> nn.Module:
+def build_model(model_class: Any, config: Any, loader: WeightLoader, target: Target) -> Any:
     dtype, checkpoint = torch_dtype(target.dtype), loader.checkpoint
     with torch.device("meta"):
         skeleton = model_class._from_config(copy.deepcopy(config), **_OWN_KERNELS)
@@ -38,7 +38,6 @@ def build_model(model_class: Any, config: Any, loader: WeightLoader, target: Tar
     for tensor in checkpoint.untaken():
         values = to_tensor(checkpoint.take(tensor.name).read(), "cpu")
         state[tensor.name] = values.to(dtype) if tensor.dtype in FLOAT_NAMES and values.ndim == 2 else values
-    model: nn.Module
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, use_kernels=False, output_loading_info=True,
         ignore_mismatched_sizes=True, **_OWN_KERNELS,
@@ -46,8 +45,7 @@ def build_model(model_class: Any, config: Any, loader: WeightLoader, target: Tar
     _require_exact(checkpoint, model_class.__name__, report)
     for name, rewire in rewiring.steps.items():
         rewire(model.get_submodule(name))
-    model.to(target.device).requires_grad_(False)
-    return model
+    return model.to(target.device).requires_grad_(False)
 
 
 def _require_exact(checkpoint: Checkpoint, name: str, report: Any) -> None:
