@@ -36,10 +36,10 @@ class PagedAttention:
         q, k, v = torch.split(qkv.float(), [heads * dim, kv_heads * dim, kv_heads * dim], 1)
         q, k, v = (torch.unflatten(x, 1, (-1, dim)) for x in (self._q_norm(q), self._k_norm(k), v))
         q, k = self._rotate(q, own), self._rotate(k, own)
-        limit = torch.finfo(self._kv_dtype).max
-        self._cache[slots[-len(qkv) :]] = (
-            torch.stack([k, v], 1).clamp(-limit, limit).to(self._kv_dtype).view(torch.uint8)
-        )
+        fresh, limits = torch.stack([k, v], 1), torch.finfo(self._kv_dtype)
+        if limits.bits == 8:
+            fresh = fresh.clamp(limits.min, limits.max)
+        self._cache[slots[-len(qkv) :]] = fresh.to(self._kv_dtype).view(torch.uint8)
 
         keys, values = self._cache[slots].view(self._kv_dtype).float().unbind(1)
         runs = slabs(len(q), heads * len(seen))

@@ -11,8 +11,8 @@ from torch import Tensor
 from qserve_core import PackedWeight
 
 from ..ops import Attention, HostCall, Linear, Mlp, Norm, Routing
-from ..runner import Chunk, Draw, Settings
-from . import arithmetic, sampling
+from ..runner import Chunk, Settings
+from . import arithmetic
 from .arithmetic import Layer, normalizer
 from .attention import PagedAttention
 from .recording import Recorder, Value
@@ -78,17 +78,12 @@ class TorchBackend(Recorder[Sequence[Chunk]]):
         return self._op(lambda chunks, *tensors: self._host_call(call, tensors), inputs, call.columns)
 
     def finish(self, logits: Value, cap: float | None = None) -> None:
-        logits.dtype = torch.float32
-        self._record(logits, lambda chunks, x: arithmetic.soft_cap(x, cap), logits)
+        super().finish(logits, cap)
         self._stored.clear()
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk]) -> None:
         self._logits = self._replay(chunks)
-
-    @torch.inference_mode()
-    def sample(self, draws: Sequence[Draw], vocabulary: int) -> list[int]:
-        return sampling.sample(self._logits[:, :vocabulary], draws)
 
     def _op(
         self, function: Callable[..., Tensor], inputs: Sequence[Value], columns: int, into: Value | None = None,

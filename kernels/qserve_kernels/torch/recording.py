@@ -12,8 +12,9 @@ from torch import Tensor
 from qserve_core import Floats, PluginError
 
 from ..ops import Backend, HostCall
-from ..runner import Settings
-from .arithmetic import to_tensor, torch_dtype
+from ..runner import Draw, Settings
+from . import sampling
+from .arithmetic import soft_cap, to_tensor, torch_dtype
 
 Step = TypeVar("Step")
 
@@ -68,6 +69,18 @@ class Recorder(Backend[Value], Generic[Step]):
             found = f"{tuple(result.shape)} on {result.device}"
             raise PluginError(f"a kernel must return shape {expected} on {inputs[0].device}, not {found}")
         return result
+
+    def finish(self, logits: Value, cap: float | None = None) -> None:
+        logits.dtype = torch.float32
+        self._record(logits, lambda step, x: soft_cap(x, cap), logits)
+
+    @torch.inference_mode()
+    def sample(self, draws: Sequence[Draw], vocabulary: int) -> list[int]:
+        return sampling.sample(self._logits[:, :vocabulary], draws)
+
+    def close(self) -> None:
+        """Free the weights and the cache, which the ops' closures hold in a cycle with the backend."""
+        self._ops.clear()
 
     def logits(self, row: int) -> Floats:
         return self._logits[row].cpu().numpy()

@@ -1,4 +1,4 @@
-"""The sampler that `Draw` describes."""
+"""The sampler that `Draw` describes. It runs where the logits are, and waits only for the tokens."""
 
 from __future__ import annotations
 
@@ -8,32 +8,40 @@ import torch
 from torch import Tensor
 
 from ..runner import NOT_FINITE, Draw
+from .arithmetic import slabs
+
+_VALUES_AT_ONCE = 1 << 22
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
     """A token for each of the first len(draws) rows."""
-    return [_draw(row, draw) for row, draw in zip(logits, draws)]
+    tokens = [_sample(logits[rows], draws[rows]) for rows in slabs(len(draws), logits.shape[1], _VALUES_AT_ONCE)]
+    return [token for some in tokens for token in some.tolist()]
 
 
-def kept_weights(logits: Tensor, draw: Draw) -> Tensor:
-    """The weights of one row, with zeros for what the filters drop."""
-    weights = ((logits.double() - logits.max()) / draw.temperature).exp()
-    weights[weights < draw.min_p] = 0
-    if 0 < draw.top_k < len(weights):
-        weights[weights < weights.topk(draw.top_k).values[-1]] = 0
-    if draw.top_p < 1:
-        ranked = weights[weights > 0].sort(descending=True).values
-        sums = ranked.cumsum(0)
-        weights[weights < ranked[(sums < draw.top_p * sums[-1]).sum()]] = 0
-    return weights
+def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    largest, tokens = logits.max(1, keepdim=True)
+    if any(draw.temperature for draw in draws):
+        size = logits.shape[1]
+        draws = [draw._replace(top_k=draw.top_k if 0 < draw.top_k < size else size) for draw in draws]
+        table = torch.tensor(draws, dtype=torch.float64).to(logits.device, non_blocking=True)
+        temperature, top_k, top_p, min_p, uniform = table.T[:, :, None]
+        weights = ((logits.double() - largest) / temperature).exp()
+        weights = weights.where(weights >= min_p, 0)
+        if any(draw.temperature and (draw.top_k < size or draw.top_p < 1) for draw in draws):
+            weights = weights.where(weights >= _least_kept(weights, top_k.long(), top_p), 0)
+        sums = weights.cumsum(1)
+        # The last token with any weight passes, however the sums were rounded.
+        sums = sums.where(weights > 0, 0)
+        passed = sums > uniform * sums.amax(1, keepdim=True)
+        tokens = tokens.where(temperature == 0, passed.byte().argmax(1, keepdim=True))
+    return tokens.where(largest.isfinite(), NOT_FINITE)[:, 0]
 
 
-def _draw(logits: Tensor, draw: Draw) -> int:
-    if not logits.max().isfinite():
-        return NOT_FINITE
-    if draw.temperature == 0:
-        return int(logits.argmax())
-    weights = kept_weights(logits, draw)
-    (tokens,) = torch.where(weights > 0)
-    sums = weights[tokens].cumsum(0)
-    return int(tokens[(sums[:-1] <= draw.uniform * sums[-1]).sum()])
+def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """The smallest weight of each row that passes both filters."""
+    ranked = weights.sort(dim=1, descending=True).values
+    kth = ranked.gather(1, top_k - 1)
+    sums = ranked.where(ranked >= kth, 0).cumsum(1)
+    needed = (sums < top_p * sums[:, -1:]).sum(1, keepdim=True)
+    return kth.where(top_p >= 1, ranked.gather(1, needed).maximum(kth))

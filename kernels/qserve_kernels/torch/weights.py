@@ -27,6 +27,14 @@ def field_dtypes(encoding: Encoding) -> dict[str, str]:
     return fields
 
 
+def read_fields(segment: Segment, rows: slice, device: str) -> dict[str, Tensor]:
+    """Some rows' codes, and then the other fields that their encoding has."""
+    slab, encoding = segment.slab(np.arange(rows.start, rows.stop)), segment.encoding
+    dtypes = {} if isinstance(encoding, Plain) else field_dtypes(encoding)
+    fields = {name: getattr(slab, name).astype(dtype) for name, dtype in dtypes.items()}
+    return {name: to_tensor(field, device) for name, field in {"codes": slab.codes, **fields}.items()}
+
+
 class StoredSegment:
     def __init__(self, segment: Segment, rows: int, device: str) -> None:
         self._encoding = segment.encoding
@@ -38,12 +46,10 @@ class StoredSegment:
                 self._fields[name][slab] = field
 
     def _pack(self, segment: Segment, rows: slice, device: str) -> dict[str, Tensor]:
-        slab, encoding = segment.slab(np.arange(rows.start, rows.stop)), self._encoding
-        codes = to_tensor(slab.codes, device)
+        fields, encoding = read_fields(segment, rows, device), self._encoding
         if isinstance(encoding, Plain):
-            return {"values": codes}
-        dtypes = field_dtypes(encoding)
-        fields = {name: to_tensor(getattr(slab, name).astype(dtype), device) for name, dtype in dtypes.items()}
+            return fields
+        codes = fields.pop("codes")
         for width, lowest in planes(encoding.bits):
             runs = (codes >> lowest & 2**width - 1).chunk(8 // width, 1)
             shifted = torch.stack([run << width * index for index, run in enumerate(runs)])
@@ -53,7 +59,7 @@ class StoredSegment:
     def dequantize(self, rows: slice | Tensor) -> Tensor:
         fields, encoding = {name: field[rows] for name, field in self._fields.items()}, self._encoding
         if isinstance(encoding, Plain):
-            return fields["values"].float()
+            return fields["codes"].float()
 
         def plane(width: int) -> Tensor:
             return torch.cat([fields[f"plane{width}"] >> shift & 2**width - 1 for shift in range(0, 8, width)], 1)

@@ -1,0 +1,5 @@
+"""The GPU backend. docs/gpu.md describes its layout and kernels."""
+
+from .backend import TritonBackend
+
+__all__ = ["TritonBackend"]
