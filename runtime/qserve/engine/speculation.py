@@ -7,10 +7,12 @@ import sys
 MAX_DRAFT = 15
 MAX_BATCH = 8  # with more sequences a step is bound by arithmetic, and guesses gain nothing
 FREE_TOKENS = 4  # a step of up to this many tokens is bound by reading the weights
-FREE_TOKEN_COST = 0.2  # what a guess must be worth, as a share of a step, within those
-TOKEN_COST = 0.3  # and beyond them
-_SEARCHED = (2, 3, 5, 8)  # lengths of the endings that are looked up
-_FIRST_ODDS = (0.0, 0.0, 0.25, 0.4, 0.5, 0.6, 0.65, 0.7, 0.85)  # that a guess is right, by the length of its match
+# The chance of being right that a guess needs, within those tokens and beyond them. Both are well above what a token
+# costs, so that a CPU with slower arithmetic loses nothing either.
+FREE_TOKEN_CHANCE, TOKEN_CHANCE = 0.2, 0.3
+CHANCE_PER_NEIGHBOUR = 0.08  # a longer step delays every other sequence in it
+_SEARCHED = (1, 2, 3, 5, 8)  # lengths of the endings that are looked up
+_FIRST_ODDS = (0.0, 0.12, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.88)  # that a guess is right, by the length of its match
 _LONGEST = len(_FIRST_ODDS) - 1
 _LEARNING_RATE = 0.12
 
@@ -32,12 +34,12 @@ class Lookup:
         if not self._source:
             return []
         period = len(tokens) - self._source
-        crowding = batch / (1 + 0.12 * max(0, batch - FREE_TOKENS))  # a longer step delays every sequence in it
+        crowding = CHANCE_PER_NEIGHBOUR * (batch - 1)
         draft: list[int] = []
         chance = 1.0
         for ahead in range(min(limit, MAX_DRAFT)):
             chance *= self._odds[min(self._matched + ahead, _LONGEST)]
-            if chance < crowding * (FREE_TOKEN_COST if batch * (ahead + 2) <= FREE_TOKENS else TOKEN_COST):
+            if chance < crowding + (FREE_TOKEN_CHANCE if batch * (ahead + 2) <= FREE_TOKENS else TOKEN_CHANCE):
                 break
             draft.append(tokens[self._source + ahead % period])
         return draft
