@@ -41,7 +41,10 @@ def pull(path, quant=None):
 
 
 def values(method):
-    return method.dequantize(np.arange(method.rows))
+    """All of a weight, on which its own dequantization and its packed form must agree."""
+    own, packed = (form.dequantize(np.arange(method.rows)) for form in (method, method.packed() or method))
+    np.testing.assert_array_equal(packed, own)
+    return own
 
 
 def matrices(path):

@@ -136,16 +136,17 @@ class Registry:
             try:
                 answer = plugin.call(hook, **arguments)
                 if not isinstance(answer, kind | None):
-                    raise TypeError(f"{hook} must return a {kind.__name__} or None")
+                    raise TypeError(f"it must return a {kind.__name__} or None")
                 answers[name] = answer
             except QServeError:
                 raise
             except Exception as error:  # as in load_installed
-                self._report(name, error)
+                self._report(name, error, f"{hook}: ")
         return {name: answer for name, answer in answers.items() if answer is not None}
 
-    def _report(self, name: str, error: BaseException) -> None:
-        self.failures[name] = str(error) if isinstance(error, QServeError) else f"{type(error).__name__}: {error}"
+    def _report(self, name: str, error: BaseException, place: str = "") -> None:
+        kind = "" if isinstance(error, QServeError) else f"{type(error).__name__}: "
+        self.failures[name] = f"{place}{kind}{error}"
         log.warning("plugin %s is broken: %s", name, self.failures[name])
 
     def _describe(self, checkpoint: Checkpoint) -> str:

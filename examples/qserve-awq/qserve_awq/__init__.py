@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,6 +24,31 @@ def stated(checkpoint: core.Checkpoint, key: str) -> set[str]:
     return {str(source[key]).lower() for source in sources if isinstance(source, dict) and source.get(key)}
 
 
+@dataclass(eq=False)
+class AwqWeight(core.LinearMethod):
+    rows: int
+    columns: int
+    qweight: core.StoredTensor
+    qzeros: core.StoredTensor
+    scales: core.StoredTensor
+
+    def dequantize(self, rows: core.Indices) -> core.Floats:
+        codes, zeros = (t.read()[:, rows // 8] >> 4 * NIBBLES[rows % 8] & 15 for t in (self.qweight, self.qzeros))
+        groups = np.arange(self.columns) // (self.columns // len(zeros))
+        scales = self.scales.read()[:, rows].astype(np.float32)
+        return np.asarray((codes - zeros[groups]) * scales[groups], np.float32).T
+
+    def packed(self) -> core.PackedWeight:
+        def read(rows: core.Indices) -> core.Slab:
+            places = rows // 8 * 8 + NIBBLES[rows % 8]
+            codes, zeros = (unpack_across(tensor.read(), 4, places).T for tensor in (self.qweight, self.qzeros))
+            return core.Slab(codes, select_columns(self.scales.read(), rows).T, zeros)
+
+        group = self.columns // self.scales.shape[0]
+        encoding = core.Encoding(4, group, "zero", cast(core.FloatName, self.scales.dtype))
+        return core.PackedWeight(self.rows, [core.Segment(encoding, self.columns, read)])
+
+
 class AwqLoader(core.WeightLoader):
     def quantized(self, module: str, rows: int, columns: int) -> core.LinearMethod | None:
         if self.checkpoint.modules.get(module, {}).keys().isdisjoint(("qweight", "qzeros", "scales")):
@@ -34,14 +60,7 @@ class AwqLoader(core.WeightLoader):
         if not groups or columns % groups:
             raise scales.error(f"has {groups} groups, which do not divide {columns} inputs")
         qzeros = self.checkpoint.take(f"{module}.qzeros", ["int32"], (groups, words))
-
-        def read(outputs: core.Indices) -> core.Slab:
-            places = outputs // 8 * 8 + NIBBLES[outputs % 8]
-            codes, zeros = (unpack_across(tensor.read(), 4, places).T for tensor in (qweight, qzeros))
-            return core.Slab(codes, select_columns(scales.read(), outputs).T, zeros)
-
-        encoding = core.Encoding(4, columns // groups, "zero", cast(core.FloatName, scales.dtype))
-        return core.PackedWeight(rows, [core.Segment(encoding, columns, read)])
+        return AwqWeight(rows, columns, qweight, qzeros, scales)
 
 
 @core.hookimpl

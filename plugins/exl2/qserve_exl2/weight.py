@@ -1,4 +1,4 @@
-"""One EXL2 module in the packed form: a segment for each run of groups with one width and size."""
+"""One EXL2 module: its values, and its packed form, with a segment for each run of groups of one width and size."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qserve_core import Array, Encoding, Indices, LinearMethod, PackedWeight, Segment, Slab, StoredTensor
+from qserve_core import Array, Encoding, Floats, Indices, LinearMethod, PackedWeight, Segment, Slab, StoredTensor
 from qserve_kernels.bits import select_columns, unpack_across, unpack_down
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
@@ -26,6 +26,18 @@ class Exl2Weight(LinearMethod):
     q_groups: StoredTensor
     q_scale: StoredTensor
     q_scale_max: StoredTensor
+
+    def dequantize(self, rows: Indices) -> Floats:
+        (widths, starts, sizes), words = self._groups(), select_columns(self.q_weight.read(), rows)
+        groups = [
+            (unpack_down(words[start:end], int(width), size) - np.float32(2 ** (width - 1))) * scales
+            for width, start, end, size, scales in zip(
+                widths, starts, starts[1:], sizes, self._scales(slice(None), rows)
+            )
+        ]
+        values = np.empty((self.columns, len(rows)), np.float32)
+        values[self._inputs()] = np.vstack(groups)
+        return values.T
 
     def packed(self) -> PackedWeight:
         widths, starts, sizes = self._groups()
@@ -75,10 +87,14 @@ class Exl2Weight(LinearMethod):
     def _segment(self, encoding: Encoding, columns: int, words: slice, groups: slice) -> Segment:
         def read(rows: Indices) -> Slab:
             codes = unpack_down(select_columns(self.q_weight.read()[words], rows), encoding.bits, columns)
-            # In float16, dividing first: the quantizer chose its codes against scales that were rounded this way.
-            with np.errstate(all="ignore"):
-                table = (self.q_scale_max.read()[groups, None] / np.float16(256)) * _SQUARES
-            nibbles = unpack_across(self.q_scale.read()[groups], 4, rows)
-            return Slab(codes.T, table.take(nibbles + 16 * np.arange(len(table))[:, None]).T)
+            return Slab(codes.T, self._scales(groups, rows).T)
 
         return Segment(encoding, columns, read)
+
+    def _scales(self, groups: slice, rows: Indices) -> Array:
+        """Float16 [groups, rows]."""
+        # In float16, dividing first: the quantizer chose its codes against scales that were rounded this way.
+        with np.errstate(all="ignore"):
+            table: Array = (self.q_scale_max.read()[groups, None] / np.float16(256)) * _SQUARES
+        nibbles = unpack_across(self.q_scale.read()[groups], 4, rows)
+        return table.take(nibbles + 16 * np.arange(len(table))[:, None])

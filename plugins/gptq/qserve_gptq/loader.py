@@ -7,7 +7,7 @@ import numpy as np
 from qserve_core import FLOAT_NAMES, Checkpoint, CheckpointError, LinearMethod, StoredTensor, WeightLoader
 
 from .settings import Settings
-from .weight import WIDTHS, GptqWeight, ungrouped_weight
+from .weight import WIDTHS, GptqWeight, UngroupedWeight
 
 _WORDS = ("int32", "int8", "int16", "int64")
 _PADDING = 32  # some writers round a module's outputs up to a multiple of this
@@ -33,7 +33,7 @@ class GptqLoader(WeightLoader):
             raise qweight.error(f"has shape {list(qweight.shape)}, which is not {columns} inputs of 2, 3, 4 or 8 bits")
         if "zeros" in present:
             zeros, scales = (take(f"{module}.{name}", FLOAT_NAMES, (rows, 1)) for name in ("zeros", "scales"))
-            return ungrouped_weight(columns, widths[0], qweight, zeros, scales)
+            return UngroupedWeight(rows, columns, widths[0], qweight, zeros, scales)
 
         scales = take(f"{module}.scales", FLOAT_NAMES, (None, stored))
         if not 1 <= scales.shape[0] <= columns:
