@@ -50,6 +50,7 @@ SUBJECTS = [
     pytest.param(Subject(backend, device, dtype), marks=marks, id=f"{backend}-{device}-{dtype}")
     for backend, device, dtypes, marks in [
         ("torch", "cpu", ["bfloat16"], ()),
+        ("llvm", "cpu", ["float32", "float16"], ()),
         ("triton", "cpu", ["float32", "float16", "bfloat16"], NEEDS_INTERPRETER),
         ("triton", "cuda:0", ["float32", "float16", "bfloat16"], NEEDS_GPU),
         ("torch", "cuda:0", ["float16"], NEEDS_GPU),

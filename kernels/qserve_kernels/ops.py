@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
-from qserve_core import Activation, FloatName, Floats, PackedWeight, Rope
+from qserve_core import Activation, FloatName, Floats, PackedWeight, PluginError, Rope
 
 from .runner import Runner
 
@@ -80,6 +80,14 @@ class HostCall:
     function: Callable[..., torch.Tensor]
     columns: int  # of the result
     capturable: bool = False  # whether a CUDA graph may record it
+
+    def checked(self, *inputs: torch.Tensor) -> torch.Tensor:
+        """The function's result, checked, since kernels check no bounds."""
+        result, expected = self.function(*inputs), (len(inputs[0]), self.columns)
+        if result.shape != expected or result.device != inputs[0].device:
+            found = f"{tuple(result.shape)} on {result.device}"
+            raise PluginError(f"a kernel must return shape {expected} on {inputs[0].device}, not {found}")
+        return result
 
 
 class Backend(Runner, Generic[T]):

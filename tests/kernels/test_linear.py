@@ -115,7 +115,7 @@ def test_mlp_adds_to_its_own_input(subject, rng, options):
 
 def test_mlp_whose_gate_and_up_differ(subject, rng):
     gate, up = random_linear(rng, 32, [(Encoding(3, 32), 64)]), random_linear(rng, 32, 64, bias=True)
-    mlp = Mlp(gate, up, random_linear(rng, 11, 32), "silu")
+    mlp = Mlp(gate, up, random_linear(rng, 75, 32), "silu")
     assert_like_reference(subject, lambda ops, x: ops.mlp(x, mlp), [normal(rng, 3, 64)])
 
 

@@ -243,7 +243,7 @@ def _write_result(layer: Layer[V], token: V, query_head: V, state: V, heads: Hea
 
 
 def _partial(batch: Batch[V], start: V, token: V, query_head: V, heads: Heads) -> V:
-    index = (start // SPAN * batch.merges + token) * (heads.kv * heads.share) + query_head
+    index: V = (start // SPAN * batch.merges + token) * (heads.kv * heads.share) + query_head
     return batch.partials + index * heads.partial_bytes
 
 

@@ -29,6 +29,7 @@ class LlvmBackend(Backend[Rows]):
         super().__init__(settings)
         isa, exact = chosen_isa(), settings.dtype == "float32"
         rounding = "never rounded" if exact else "rounded to int8 for quantized weights"
+        rounding += " and to bfloat16 for bfloat16 ones" if isa.pair_dot and not exact else ""
         self.arithmetic = f"float32 activations, {rounding} ({isa.name}, {settings.threads} threads)"
         self._recording = Recording(isa, settings.threads)
         self._multiplier = Multiplier(self._recording, exact)
@@ -130,7 +131,9 @@ class LlvmBackend(Backend[Rows]):
         self._request = arena.zeros((16 + len(self._logits) * sampling.DRAW.size,))
         self._sampled = arena.zeros((len(self._logits),), np.int64)
         arguments = sampling.SampleArguments[Field](logits.buffer, logits.stride, self._request, self._sampled)
-        self._sampler = program(arena, [Stage([recording.task(sampling.sample, arguments, self._request)])], recording.threads)
+        self._sampler = program(
+            arena, [Stage([recording.task(sampling.sample, arguments, self._request)])], recording.threads
+        )
         recording.need_scratch(4 * (logits.columns + sampling.WIDTH))
         self._pool = Pool(recording.isa, arena, self.settings.threads, recording.scratch_bytes, recording.most_tasks)
         self._closers.append(weakref.finalize(self, self._pool.close))
@@ -163,6 +166,8 @@ class LlvmBackend(Backend[Rows]):
     def close(self) -> None:
         for closer in self._closers:
             closer()
+        # The weights and the cache go back to the system now, however long the caller keeps this object.
+        self.__dict__ = {"settings": self.settings, "arithmetic": self.arithmetic, "_closers": []}
 
     def _copy(
         self, x: Rows, out: Rows, norm: Norm | None = None, *, scale: float = 1.0, add: bool = False,
@@ -184,7 +189,7 @@ class LlvmBackend(Backend[Rows]):
         def run() -> None:
             count = int(numbers[0])
             tensors = [torch.from_numpy(array[:count].copy()) for array in inputs]
-            result[:count] = call.function(*tensors).detach().numpy()
+            result[:count] = call.checked(*tensors).detach().float().numpy()
 
         self._recording.host_call(run)
         return out

@@ -110,5 +110,5 @@ class PackedBlock:
         if position + bits > 32:
             value |= load(at + 4 * rows, I32, rows) << 32 - position
         if self.scheme.offsets:
-            return (value & (2**bits - 1)).to(F32)
+            return (value & (1 << bits) - 1).to(F32)
         return (value << 32 - bits).signed_shift(32 - bits).to(F32)

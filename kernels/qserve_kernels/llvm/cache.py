@@ -15,7 +15,7 @@ from . import attention as kernels
 from .attention import SPAN, TILE_TOKENS, Batch, Heads, Layer
 from .compiler import compiled
 from .functions import LOG2_E
-from .memory import Field, address
+from .memory import Field
 from .recording import Recording, Rows
 
 SPLIT_TOKENS = 8  # up to which a step may split long contexts between threads
@@ -64,8 +64,8 @@ class Cache:
             self._page_bytes += self._head_bytes  # or one head's pages would compete for a few cache sets
         cache = arena.zeros((settings.pages, self._page_bytes))
         partials = arena.zeros((-(-settings.context // SPAN), SPLIT_TOKENS, self._partial_bytes))
-        tables = map(address, (self.token_table, self._tiles, cache))
-        self._batch[:] = Batch(0, 0, 0, 1, *tables, self._page_bytes, address(partials))
+        batch = Batch[Field](0, 0, 0, 1, self.token_table, self._tiles, cache, self._page_bytes, partials)
+        self._batch[:] = arena.records([batch])
 
     def describe(self, chunks: Sequence[Chunk]) -> tuple[int, int]:
         """Fill in the tables for a step, and return how many tokens and outputs it has."""

@@ -69,7 +69,8 @@ def load_narrow(isa: Isa, address: V, dtype: str, lanes: int) -> V:
     if dtype == "bfloat16":
         return (bits.to(I32, signed=False) << 16).view(F32)
     if dtype == "fp8_e4m3":  # the same fields, placed in a float16, stand for a 256th of the value
-        return _from_half(isa, (bits.to(I16) << 7) & ~0x4000) * 256.0
+        half = (bits.to(I16) << 7) & ~0x4000
+        return _from_half(isa, half | (half + 0x80) & 0x4000) * 256.0  # all ones carries, and stays NaN
     return _from_half(isa, bits if dtype == "float16" else bits.to(I16) << 8)
 
 
@@ -91,10 +92,10 @@ def narrowed(isa: Isa, x: V, dtype: str) -> V:
     mantissa, bias, largest = _NARROW[dtype]
     limit = 65536.0 if dtype == "float16" else largest  # which rounds to infinity
     magnitude = _round_off((x.math("fabs").min(limit) * 2.0 ** (bias - 127)).view(I32), 23 - mantissa)
-    sign_bit = STORAGE[dtype].width - 1
-    return ((magnitude & (2**sign_bit - 1)) | (x.view(I32) >> 31 << sign_bit)).to(STORAGE[dtype])
+    sign_bit: int = STORAGE[dtype].width - 1
+    return (magnitude.min((1 << sign_bit) - 1) | (x.view(I32) >> 31 << sign_bit)).to(STORAGE[dtype])
 
 
 def _round_off(bits: V, count: int) -> V:
     """Drop low bits, rounding to the nearest even."""
-    return (bits + (bits >> count & 1) + (2 ** (count - 1) - 1)) >> count
+    return (bits + (bits >> count & 1) + ((1 << count - 1) - 1)) >> count

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
@@ -77,6 +77,12 @@ class Isa:
                     ]
         return [join(row) for row in totals]
 
+    def pair_dots(self, totals: V, weights: V, acts: V) -> V:
+        """totals + each row's pair of bfloat16 weights times one pair of activations. Pairs are held in int32."""
+        x = acts.splat(self.lanes)
+        parts = zip(totals.split(self.lanes), weights.split(self.lanes))
+        return join([intrinsic(self.pair_dot, total.ir.type, total, part, x) for total, part in parts])
+
     def _multiply_add(self, total: V | None, codes: V, acts: V) -> V:
         """Add byte products to one register: by fours in int32, or by twos in int16."""
         if self.dot == _PAIRS:
@@ -101,16 +107,20 @@ class Isa:
 _AVX512 = (*_AVX2, "prfchw", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 _VNNI = "llvm.x86.avx512.vpdpbusd"
 _SHUFFLE_512 = "llvm.x86.avx512.pshuf.b.512"
+_NEON = "llvm.aarch64.neon.{}.v4i32.v16i8"
+_PAIR_DOT = "llvm.x86.avx512bf16.dpbf16ps.512"
+_WIDE = Isa("avx512", _AVX512, 16, 32, 6, 12, 8192, f"{_VNNI}.512", 255, _SHUFFLE_512, "pause")
 
 # Best first.
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512", _AVX512, 16, 32, 6, 12, 8192, f"{_VNNI}.512", 255, _SHUFFLE_512, "pause"),
+        replace(_WIDE, name="avx512_bf16", features=(*_AVX512, "avx512bf16"), pair_dot=_PAIR_DOT),
+        _WIDE,
         Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 16, 4, 6, 2048, f"{_VNNI}.256", 255, _SHUFFLE_256, "pause"),
         Isa("avx2", _AVX2, 8, 16, 4, 6, 2048, _PAIRS, 127, _SHUFFLE_256, "pause"),
-        Isa("neon_i8mm", ("dotprod", "i8mm"), 4, 16, 3, 6, 2048, "llvm.aarch64.neon.usdot.v4i32.v16i8", 255, _TABLE, "yield"),
-        Isa("neon", ("dotprod",), 4, 16, 3, 6, 2048, "llvm.aarch64.neon.sdot.v4i32.v16i8", 127, _TABLE, "yield"),
+        Isa("neon_i8mm", ("dotprod", "i8mm"), 4, 16, 3, 6, 2048, _NEON.format("usdot"), 255, _TABLE, "yield"),
+        Isa("neon", ("dotprod",), 4, 16, 3, 6, 2048, _NEON.format("sdot"), 127, _TABLE, "yield"),
         Isa("generic", (), 4, 8, 4, 4, 1024, halves=False),
     )
 }  # fmt: skip

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qserve_core import Encoding, Plain
+from qserve_core import Encoding, FloatName, Plain
 
 from ..columns import UNIT
 from .isa import Isa
@@ -61,13 +61,14 @@ class Scheme:
 
     A token's record for a block holds its int8 values, their float32 step, and one number for each group: the
     negated sum of the values, as a float if there are offsets, and otherwise as an int32 times the codes' center.
-    Under `FLOATS` it holds the float32 values.
+    With no groups it holds the values, as floats.
     """
 
     block: int  # columns
     group: int = 0
     offsets: bool = False
     largest: int = 0  # unsigned code
+    floats: FloatName = "float32"
 
     @property
     def groups(self) -> int:
@@ -75,7 +76,7 @@ class Scheme:
 
     @property
     def record_bytes(self) -> int:
-        return self.block + 4 + 4 * self.groups if self.group else 4 * self.block
+        return self.block + 4 + 4 * self.groups if self.group else np.dtype(self.floats).itemsize * self.block
 
     def factor_bytes(self, isa: Isa) -> int:
         """Of an unpacked block's float32 scales and offsets, which its codes follow at a byte for each digit."""
@@ -88,6 +89,7 @@ class Scheme:
 
 
 FLOATS = Scheme(UNIT)
+PAIRS = Scheme(UNIT, floats="bfloat16")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from ..columns import UNIT
 from ..ops import Linear, Norm
 from . import matmul, products
 from .compiler import compiled
-from .layout import FLOATS, Layout, Scheme, block_shape
+from .layout import FLOATS, PAIRS, Layout, Scheme, block_shape
 from .matmul import Activations, Job, LookupArguments, LookupSegment, MatrixFields, SegmentFields
 from .memory import Field
 from .packing import Matrix, StripSegment, pack_matrix
@@ -50,9 +51,9 @@ class Feed(NamedTuple):
 
 def norm_record(recording: Recording, norm: Norm | None) -> Array:
     arena = recording.arena
-    return arena.records(
-        [NormFields(arena.copy(norm.weight), float(norm.epsilon), norm.centered) if norm else (0, 0, 0)]
-    )
+    if norm is None:
+        return arena.records([NormFields(None, 0, False)])
+    return arena.records([NormFields[Field](arena.copy(norm.weight), float(norm.epsilon), norm.centered)])
 
 
 class Multiplier:
@@ -65,6 +66,7 @@ class Multiplier:
         self._matrices: WeakKeyDictionary[PackedWeight, Matrix] = WeakKeyDictionary()
         self._variants: dict[Encoding | Plain, Array] = {}
         self._uses: set[tuple[Extent, bool, Encoding | Plain]] = set()  # the rows, whether routed, and the weights
+        self._ready: set[tuple[Encoding | Plain, int]] = set()
         self._acts: dict[int, Array] = {}
 
     def end_recording(self) -> None:
@@ -115,18 +117,21 @@ class Multiplier:
     def compile_for(self, counts: Mapping[Extent, int]) -> None:
         """Fill the tables with the kernels that a step with these counts of rows can reach."""
         for extent, routed, encoding in self._uses:
-            most = counts[extent]
-            for tokens in range(1, min(most, (PACKED_TILES + 1) * self._isa.tile) + 1) if routed else {most} - {0}:
-                self._compile(encoding, tokens)
+            for tokens in range(counts[extent], 0, -1)[: None if routed else 1]:
+                if (encoding, tokens) not in self._ready:
+                    self._compile(encoding, tokens)
+                    self._ready.add((encoding, tokens))
 
     def _compile(self, encoding: Encoding | Plain, tokens: int) -> None:
         isa, table, scheme = self._isa, self._variants[encoding], self._scheme(encoding)
         staged = tokens > self._packed_tokens(encoding)
         if staged:
             table[0] = compiled(isa, products.stage_codes if scheme.group else products.stage_floats, encoding=encoding)
-        for tile in {min(tokens, isa.tile), tokens % isa.tile} - {0}:
+        for tile in matmul.tile_sizes(tokens, isa.tile):
             source = None if staged else encoding
-            table[tile + staged * isa.tile] = compiled(isa, products.product, scheme=scheme, encoding=source, tokens=tile)
+            table[tile + staged * isa.tile] = compiled(
+                isa, products.product, scheme=scheme, encoding=source, tokens=tile
+            )
 
     def _strips_each(self, product: Product) -> int:
         data = self._matrix(product.part.weight).data
@@ -169,17 +174,26 @@ class Multiplier:
         columns, size = block_shape(encoding)
         run = max(1, matmul.RUN_BYTES // (scheme.staged_bytes(self._isa) * columns // scheme.block))
         block_bytes = size * self._isa.strip
-        hops = (-(-block_bytes * UNIT // (columns * products.probes(self._isa, source))) for source in (encoding, None))
+        packed_hop, staged_hop = (
+            -(-block_bytes * UNIT // (columns * products.probes(self._isa, source))) for source in (encoding, None)
+        )
         return SegmentFields(
-            segment.at, block_bytes, segment.columns // columns, run, self._packed_tokens(encoding), *hops,
+            segment.at, block_bytes, segment.columns // columns, run, self._packed_tokens(encoding), packed_hop, staged_hop,
             self._variants[encoding], job,
         )  # fmt: skip
 
     def _scheme(self, encoding: Encoding | Plain) -> Scheme:
-        return FLOATS if self._exact or isinstance(encoding, Plain) else Layout(encoding).scheme(self._isa)
+        if self._exact:
+            return FLOATS
+        if isinstance(encoding, Encoding):
+            return Layout(encoding).scheme(self._isa)
+        return PAIRS if encoding.dtype == "bfloat16" and self._isa.pair_dot else FLOATS
 
     def _packed_tokens(self, encoding: Encoding | Plain) -> int:
-        return 0 if self._exact and isinstance(encoding, Encoding) else PACKED_TILES * self._isa.tile
+        """Up to how many tokens a product reads the weights as they are, without staging them."""
+        if isinstance(encoding, Encoding):
+            return 0 if self._exact else PACKED_TILES * self._isa.tile
+        return sys.maxsize if self._scheme(encoding) == PAIRS else PACKED_TILES * self._isa.tile
 
     def _matrix(self, weight: PackedWeight) -> Matrix:
         if weight not in self._matrices:

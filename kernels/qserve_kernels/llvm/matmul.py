@@ -55,11 +55,28 @@ class Activations(NamedTuple, Generic[F]):
     token_bytes: F
 
 
-def _job_records(acts: Activations[V], job: Job[V], tile: int) -> tuple[V, V]:
-    """The address of a job's records, and the bytes from one block to the next."""
+class _Tiles(NamedTuple):
+    """A job's records for the tokens of a step, which are spread evenly over as few tiles as hold them."""
+
+    tokens: V
+    tiles: V
+    width: V  # tokens in each tile but the last
+    records: V
+    block_bytes: V
+    tile_bytes: V
+
+
+def tile_sizes(tokens: int, tile: int) -> set[int]:
+    """The sizes of tile that `_tiles` makes."""
+    width = -(-tokens // -(-tokens // tile))
+    return {width, tokens % width} - {0}
+
+
+def _tiles(acts: Activations[V], job: Job[V], tile: int) -> _Tiles:
     tokens, first = load(acts.extent), load(acts.extent + 8)
-    whole_tiles = (tokens + (tile - 1)) // tile * tile
-    return acts.buffer + first * acts.token_bytes + whole_tiles * job.at, tokens.min(tile) * job.record_bytes
+    tiles = (tokens + (tile - 1)) // tile
+    width, records = (tokens + tiles - 1) // tiles, acts.buffer + first * acts.token_bytes + tiles * tile * job.at
+    return _Tiles(tokens, tiles, width, records, width * job.record_bytes, width * job.record_bytes * job.blocks)
 
 
 class PrepareArguments(NamedTuple, Generic[F]):
@@ -86,11 +103,10 @@ def prepare(arguments: V, token: V, scratch: V, *, isa: Isa) -> None:
         for column in loop(0, (job.inputs > 0).where(job.columns * 4, 0), 32):
             for at in range(0, 32, 4):
                 store(gathered + column + at, load(row + load(job.inputs + column + at, I32).to(I64) * 4, I32))
-        records, stride = _job_records(acts, job, isa.tile)
-        records += (token // isa.tile * isa.tile * job.blocks + token % isa.tile) * job.record_bytes
-        call(
-            job.quantize, (job.inputs > 0).where(gathered, row + job.first * 4), job.blocks, records, stride, job.center
-        )
+        t = _tiles(acts, job, isa.tile)
+        records = t.records + token // t.width * t.tile_bytes + token % t.width * job.record_bytes
+        values = (job.inputs > 0).where(gathered, row + job.first * 4)
+        call(job.quantize, values, job.blocks, records, t.block_bytes, job.center)
 
 
 def _multiply_strip(isa: Isa, matrix: MatrixFields[V], strip: V, acts: Activations[V], sums: V, scratch: V) -> None:
@@ -104,34 +120,35 @@ def _multiply_strip(isa: Isa, matrix: MatrixFields[V], strip: V, acts: Activatio
     for index in loop(0, matrix.segment_count):
         segment = fields(SegmentFields, matrix.segments, index)
         job, weights = fields(Job, segment.job), matrix.data + strip * matrix.strip_bytes + segment.at
-        records, stride = _job_records(acts, job, isa.tile)
-        lone = tokens <= segment.packed_tokens.min(isa.tile)
+        t, lone = _tiles(acts, job, isa.tile), tokens <= segment.packed_tokens.min(isa.tile)
         with when(lone):
-            product = load(segment.variants + tokens * 8)
-            call(product, weights, job.blocks, records, stride, sums, scratch, weights + isa.ahead, segment.packed_hop, const(0))
+            product, prefetches = (
+                load(segment.variants + tokens * 8),
+                (weights + isa.ahead, segment.packed_hop, const(0)),
+            )
+            call(product, weights, job.blocks, t.records, t.block_bytes, sums, scratch, *prefetches)
         with when(lone.eq(0)):
-            _multiply_runs(isa, segment, job, weights, tokens, records, stride, sums, scratch)
+            _multiply_runs(isa, segment, job.blocks // segment.blocks, weights, t, sums, scratch)
 
 
-def _multiply_runs(
-    isa: Isa, segment: SegmentFields[V], job: Job[V], weights: V, tokens: V, records: V, stride: V, sums: V, scratch: V
-) -> None:
-    """Pass every tile over one run of blocks at a time, which is unpacked first if there are many tiles."""
-    blocks, tiles, staged = segment.blocks, (tokens + (isa.tile - 1)) // isa.tile, tokens > segment.packed_tokens
-    parts, tile_bytes = job.blocks // blocks, isa.tile * job.blocks * job.record_bytes
+def _multiply_runs(isa: Isa, segment: SegmentFields[V], parts: V, weights: V, t: _Tiles, sums: V, scratch: V) -> None:
+    """Pass every tile over one run of blocks at a time. A block of weights meets `parts` blocks of activations."""
+    staged = t.tokens > segment.packed_tokens
+    variants = segment.variants + staged.where(const(8 * isa.tile), 0)
     # The tiles share the work of prefetching as many bytes as the run has, further on in the stream.
-    hop = staged.where(segment.staged_hop, segment.packed_hop) // tiles + 1
-    for first in loop(0, blocks, segment.run):
-        count, run = (blocks - first).min(segment.run), weights + first * segment.block_bytes
+    hop = staged.where(segment.staged_hop, segment.packed_hop) // t.tiles + 1
+    for first in loop(0, segment.blocks, segment.run):
+        count, run = (segment.blocks - first).min(segment.run), weights + first * segment.block_bytes
         with when(staged):
             call(load(segment.variants), run, count, scratch)
-        upcoming, share = run + segment.run * segment.block_bytes, count * segment.block_bytes // tiles
-        for tile in loop(0, tiles):
-            product = load(segment.variants + ((tokens - tile * isa.tile).min(isa.tile) + staged.where(const(isa.tile), 0)) * 8)
-            next_tile = (tile + 1 < tiles).where(tile_bytes, count * parts * stride - tile * tile_bytes)
+        upcoming, share = run + segment.run * segment.block_bytes, count * segment.block_bytes // t.tiles
+        for tile in loop(0, t.tiles):
+            product = load(variants + (t.tokens - tile * t.width).min(t.width) * 8)
+            acts = t.records + tile * t.tile_bytes + first * parts * t.block_bytes
+            next_tile = (tile + 1 < t.tiles).where(t.tile_bytes, count * parts * t.block_bytes - tile * t.tile_bytes)
             call(
-                product, staged.where(scratch, run), count * parts, records + tile * tile_bytes + first * parts * stride,
-                stride, sums + tile * (4 * isa.strip * isa.tile), scratch, upcoming + tile * share, hop, next_tile,
+                product, staged.where(scratch, run), count * parts, acts, t.block_bytes,
+                sums + tile * t.width * (4 * isa.strip), scratch, upcoming + tile * share, hop, next_tile,
             )  # fmt: skip
 
 

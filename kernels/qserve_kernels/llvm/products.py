@@ -13,18 +13,17 @@ from qserve_core import Encoding, Plain
 from ..columns import UNIT
 from .blocks import PackedBlock, StagedBlock, counted, plain_column
 from .emit import F32, I8, I32, LANES, LINE, V, Var, assembly, const, floats, join, load, loop, prefetch, store
-from .functions import ROUNDER, ROUNDER_BITS
+from .functions import ROUNDER, ROUNDER_BITS, narrowed
 from .isa import Isa
-from .layout import FLOATS, QUADS, Layout, Scheme, block_shape
+from .layout import PAIRS, QUADS, Layout, Scheme, block_shape
 
 
-
-def quantize(values: V, blocks: V, out: V, stride: V, center: V, *, scheme: Scheme) -> None:
+def quantize(values: V, blocks: V, out: V, stride: V, center: V, *, scheme: Scheme, isa: Isa) -> None:
     """Kernel: one token's floats into its records, which lie `stride` apart."""
     for index in loop(0, blocks):
         source, record = values + index * (4 * scheme.block), out + index * stride
-        if scheme == FLOATS:
-            store(record, floats(source, UNIT))
+        if not scheme.group:
+            store(record, narrowed(isa, floats(source, UNIT), scheme.floats))
             continue
         # Magnitudes are compared as integers, so that a NaN wins and reaches the result.
         magnitudes = [load(source + at, I32, LANES) & 0x7FFFFFFF for at in range(0, 4 * scheme.block, LINE)]
@@ -42,7 +41,7 @@ def quantize(values: V, blocks: V, out: V, stride: V, center: V, *, scheme: Sche
             store(record + scheme.block + 4 + group * 4, total.to(F32) if scheme.offsets else total * center.to(I32))
 
 
-def _integer_products(block: PackedBlock | StagedBlock, records: list[V], on_unit: Callable[[V], None]) -> list[V]:
+def _integer_products(block: PackedBlock | StagedBlock, records: list[V], on_quad: Callable[[V, int], None]) -> list[V]:
     """Each token's product with a block, in units of the token's step."""
     isa, scheme = block.isa, block.scheme
     units = max(1, scheme.group // UNIT)  # in one turn of the loop
@@ -54,8 +53,8 @@ def _integer_products(block: PackedBlock | StagedBlock, records: list[V], on_uni
 
             def codes(quad: int, digit: int, turn: V = turn, first: int = first) -> V:
                 unit, quad = divmod(first + quad, QUADS)
-                if quad == digit == 0:
-                    on_unit(turn * units + unit)
+                if digit == 0:
+                    on_quad(turn * units + unit, quad)
                 return block.codes(turn * units + unit, quad, digit)
 
             def acts(quad: int, token: int, group: V = group) -> V:
@@ -72,11 +71,19 @@ def _integer_products(block: PackedBlock | StagedBlock, records: list[V], on_uni
     return [total.get() for total in totals]
 
 
-def _float_products(isa: Isa, encoding: Plain, block: V, records: list[V]) -> list[V]:
+def _float_products(
+    isa: Isa, scheme: Scheme, encoding: Plain, block: V, records: list[V], on_quad: Callable[[V, int], None]
+) -> list[V]:
     totals = [const(-0.0, F32, isa.strip)] * len(records)
-    for column in range(UNIT):
-        weights = plain_column(isa, encoding, block, column)
-        totals = [weights.fma(load(record + 4 * column, F32), total) for record, total in zip(records, totals)]
+    for column in range(0, UNIT, 2 if scheme == PAIRS else 1):
+        if column % 4 == 0:
+            on_quad(const(0), column // 4)
+        if scheme == PAIRS:
+            pairs = load(block + column * 2 * isa.strip, I32, isa.strip)
+            totals = [isa.pair_dots(total, pairs, load(at + 2 * column, I32)) for at, total in zip(records, totals)]
+        else:
+            weights = plain_column(isa, encoding, block, column)
+            totals = [weights.fma(load(at + 4 * column, F32), total) for at, total in zip(records, totals)]
         assembly()
     return totals
 
@@ -106,20 +113,19 @@ def product(
         block, first = weights + index * block_bytes, acts + index * stride
         records = [first + token * scheme.record_bytes for token in range(tokens)]
 
-        def on_unit(unit: V, first: V = first) -> None:
-            for _ in range(probes(isa, encoding)):
+        def on_quad(unit: V, quad: int, first: V = first) -> None:
+            for _ in range(probes(isa, encoding))[quad::QUADS]:
                 prefetch(ahead.get())
                 ahead.add(hop)
-            for at in range(0, unit_bytes if tokens == isa.tile else 0, LINE):
+            for at in range(0, unit_bytes if tokens == isa.tile else 0, LINE)[quad::QUADS]:
                 prefetch(first + next_tile + unit * unit_bytes + at)
 
         if isinstance(encoding, Encoding):
-            products = _integer_products(PackedBlock(isa, encoding, block, scratch), records, on_unit)
+            products = _integer_products(PackedBlock(isa, encoding, block, scratch), records, on_quad)
         elif scheme.group:
-            products = _integer_products(StagedBlock(isa, scheme, block), records, on_unit)
+            products = _integer_products(StagedBlock(isa, scheme, block), records, on_quad)
         else:
-            on_unit(const(0))
-            products = _float_products(isa, encoding or Plain("float32"), block, records)
+            products = _float_products(isa, scheme, encoding or Plain("float32"), block, records, on_quad)
         for token, value in enumerate(products):
             before = held[token].get() if held else floats(addresses[token], isa.strip)
             after = value.fma(load(records[token] + scheme.block, F32), before) if scheme.group else value + before

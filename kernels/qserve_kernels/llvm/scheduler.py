@@ -18,8 +18,23 @@ from qserve_core import Array
 
 from .compiler import as_function
 from .emit import (
-    I32, LINE, V, Var, assembly, atomic_add, atomic_load, atomic_store, call, const, fields, load, loop, prefetch,
-    store, when, while_,
+    I32,
+    LINE,
+    V,
+    Var,
+    assembly,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    call,
+    const,
+    fields,
+    load,
+    loop,
+    prefetch,
+    store,
+    when,
+    while_,
 )  # fmt: skip
 from .isa import Isa
 from .memory import Arena, Field, address
@@ -198,7 +213,10 @@ class Pool:
     """The calling thread and its helpers. They run programs with the GIL released, and use no CPU while idle."""
 
     def __init__(self, isa: Isa, arena: Arena, threads: int, scratch_bytes: int, most_tasks: int) -> None:
-        nap, length = (ctypes.windll.kernel32.Sleep, 0) if sys.platform == "win32" else (ctypes.CDLL(None).usleep, 20)
+        if sys.platform == "win32":
+            nap, length = ctypes.windll.kernel32.Sleep, 0
+        else:
+            nap, length = ctypes.CDLL(None).usleep, 20
         control = arena.zeros(((_CURSORS + _APART * threads) // 8,), np.int64)
         opened = arena.zeros((2 + 3 * most_tasks,), np.int64)
         control[:4] = _Control(threads, ctypes.cast(nap, ctypes.c_void_p).value, length, address(opened))

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from qserve_core import Floats, PluginError
+from qserve_core import Floats
 
 from ..ops import Backend, HostCall
 from ..runner import Draw, Settings
@@ -62,13 +62,7 @@ class Recorder(Backend[Value], Generic[Step]):
         return live[self._ops[-1].output]
 
     def _host_call(self, call: HostCall, inputs: Sequence[Tensor]) -> Tensor:
-        """A host call's result, checked, since kernels check no bounds."""
-        result = call.function(*(x.to(self._dtype) if x.is_floating_point() else x for x in inputs))
-        expected = (len(inputs[0]), call.columns)
-        if result.shape != expected or result.device != inputs[0].device:
-            found = f"{tuple(result.shape)} on {result.device}"
-            raise PluginError(f"a kernel must return shape {expected} on {inputs[0].device}, not {found}")
-        return result
+        return call.checked(*(x.to(self._dtype) if x.is_floating_point() else x for x in inputs))
 
     def finish(self, logits: Value, cap: float | None = None) -> None:
         logits.dtype = torch.float32

@@ -13,14 +13,6 @@ import numpy as np
 from qserve_core import Array
 
 
-def keep_scratch_memory() -> None:
-    """Make glibc reuse the memory of slabs, since mapping fresh pages for each costs five times the unpacking.
-
-    Its threshold for giving memory back to the system rises to the size of the largest block that was freed.
-    """
-    np.empty(16 << 20, np.uint8)
-
-
 def split(blocks: Array, *sizes: int) -> list[Array]:
     """Consecutive members of [blocks, bytes], each as one contiguous array of bytes."""
     members = (blocks[:, end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes)))

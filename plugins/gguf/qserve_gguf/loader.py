@@ -11,7 +11,6 @@ import numpy as np
 
 from qserve_core import Checkpoint, Floats, Indices, LinearMethod, PackedWeight, Vocabulary, WeightLoader
 
-from .bits import keep_scratch_memory
 from .families import Family, build_config, find_family
 from .metadata import Metadata
 from .tensor_types import BLOCK_TYPES, BlockWeight
@@ -53,7 +52,6 @@ class GgufLoader(WeightLoader):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self._metadata = Metadata(checkpoint.config, checkpoint.path)
-        keep_scratch_memory()
 
     @functools.cached_property
     def _family(self) -> Family:
