@@ -18,8 +18,8 @@ import click
 import numpy as np
 import torch
 import triton
-from gpu_peers import CONTENDERS, Multiply, Quantized
 
+from gpu_peers import CONTENDERS, Multiply, Quantized
 from qserve import LLM
 from qserve.model.placement import kv_bytes_per_token
 from qserve.model.spec import build_spec

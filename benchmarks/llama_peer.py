@@ -30,7 +30,9 @@ class LlamaPeer:
         llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
         entries = [(t, p, s, p == len(ids) - 1) for s, ids in enumerate(prompts) for p, t in enumerate(ids)]
         prefill = sum(self._decode(entries[at : at + BATCH]) for at in range(0, len(entries), BATCH))
-        steps = ([(ids[n % len(ids)], len(ids) + n, s, True) for s, ids in enumerate(prompts)] for n in range(new_tokens - 1))
+        steps = (
+            [(ids[n % len(ids)], len(ids) + n, s, True) for s, ids in enumerate(prompts)] for n in range(new_tokens - 1)
+        )
         return prefill, sum(map(self._decode, steps))
 
     def batched(self, prompts, new_tokens):

@@ -12,6 +12,7 @@ import pluggy
 from .checkpoint import Checkpoint
 from .dtypes import DtypePolicy
 from .loader import WeightLoader
+from .peers import Peer
 from .spec import Architecture
 
 CONTRACT = 1
@@ -80,3 +81,8 @@ def qserve_random_writers() -> Mapping[str, Callable[[Mapping[str, Any], Path], 
 
     Each takes a Llama config and an empty folder, and returns the path to load.
     """
+
+
+@_hookspec
+def qserve_peers() -> Sequence[Peer] | None:
+    """Other programs that read the format, which benchmarks time beside qserve."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from qserve_core import Checkpoint, Claim, Format, WeightLoader, hookimpl
+from qserve_core import Checkpoint, Claim, Format, Peer, WeightLoader, hookimpl
 
 from .loader import CONVERTED, SUFFIXES, Exl2Loader, is_exl3
 from .weight import WIDTHS
@@ -42,3 +42,8 @@ def qserve_loader(checkpoint: Checkpoint) -> WeightLoader:
 @hookimpl
 def qserve_random_writers() -> Mapping[str, Callable[[Mapping[str, Any], Path], Path]]:
     return {f"{bits}bpw-h6": functools.partial(write_exl2, bits) for bits in RECIPES}
+
+
+@hookimpl
+def qserve_peers() -> list[Peer]:
+    return [Peer("exllamav2", "exllamav2", Path(__file__).with_name("peer.py"))]

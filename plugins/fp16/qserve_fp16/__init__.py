@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from qserve_core import FLOAT_NAMES, Checkpoint, Claim, Format, WeightLoader, hookimpl
+from qserve_core import FLOAT_NAMES, Checkpoint, Claim, Format, Peer, WeightLoader, hookimpl
 from qserve_kernels.synthetic import write_random
 
 
@@ -41,3 +41,8 @@ def qserve_loader(checkpoint: Checkpoint) -> WeightLoader:
 @hookimpl
 def qserve_random_writers() -> Mapping[str, Callable[[Mapping[str, Any], Path], Path]]:
     return {dtype: functools.partial(write_random, dtype=dtype) for dtype in FLOAT_NAMES}
+
+
+@hookimpl
+def qserve_peers() -> list[Peer]:
+    return [Peer("torch", "torch", Path(__file__).with_name("peer.py"))]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from qserve_core import Checkpoint, Claim, DtypePolicy, Format, WeightLoader, hookimpl
+from qserve_core import Checkpoint, Claim, DtypePolicy, Format, Peer, WeightLoader, hookimpl
 
 from .container import CONTAINER, SIDE_FILES, SUFFIX, open_gguf
 from .families import FAMILIES, MIXTRAL
@@ -61,3 +61,8 @@ def qserve_random_writers() -> Mapping[str, Callable[[Mapping[str, Any], Path], 
     from .synthetic import write_random
 
     return {recipe: functools.partial(write_random, recipe) for recipe in RECIPES}
+
+
+@hookimpl
+def qserve_peers() -> list[Peer]:
+    return [Peer("llama.cpp", "llama-cpp-python", Path(__file__).with_name("peer.py"))]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from qserve_core import Checkpoint, Claim, Format, WeightLoader, hookimpl
+from qserve_core import Checkpoint, Claim, Format, Peer, WeightLoader, hookimpl
 
 from .loader import GptqLoader
 from .settings import Settings
@@ -57,3 +57,8 @@ def qserve_random_writers() -> Mapping[str, Callable[[Mapping[str, Any], Path], 
         "2bit-g64": (2, 64, False),
     }
     return {name: functools.partial(write_gptq, *variant) for name, variant in variants.items()}
+
+
+@hookimpl
+def qserve_peers() -> list[Peer]:
+    return [Peer("auto-gptq", "auto-gptq", Path(__file__).with_name("peer.py"))]

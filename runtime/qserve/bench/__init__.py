@@ -1,0 +1,1 @@
+"""The measurements behind `qserve bench` and the benchmark suite."""
