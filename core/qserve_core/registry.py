@@ -29,7 +29,7 @@ class Plugin:
     """One format. Each has a plugin manager of its own, so that one's failure stays its own."""
 
     def __init__(self, name: str, implementation: object, version: str = "") -> None:
-        self.name, self.version = name, version
+        self.name, self.implementation, self.version = name, implementation, version
         self._manager = pluggy.PluginManager("qserve")
         self._manager.add_hookspecs(hooks)
         self._manager.register(implementation, name)

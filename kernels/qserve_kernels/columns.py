@@ -39,6 +39,17 @@ def without_permutation(weight: PackedWeight) -> tuple[PackedWeight, Indices]:
     ]
 
 
+def clean_cuts(weight: PackedWeight, blocks: bool) -> Indices:
+    """For a result of `without_permutation`: the numbers of inputs after which a group ends, or a whole block."""
+    edges, at = [0], 0
+    for segment in weight.segments:
+        encoding = segment.encoding
+        step = UNIT if isinstance(encoding, Plain) else max(UNIT, encoding.group, encoding.block * blocks)
+        edges += range(at + step, at + segment.columns + 1, step)
+        at += segment.columns
+    return np.searchsorted(np.flatnonzero(_inputs(weight) >= 0), edges)
+
+
 def stored_bytes(weight: PackedWeight) -> int:
     """About how much memory a backend needs for the weight."""
 

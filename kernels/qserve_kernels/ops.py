@@ -80,6 +80,7 @@ class HostCall:
     function: Callable[..., torch.Tensor]
     columns: int  # of the result
     capturable: bool = False  # whether a CUDA graph may record it
+    precise: bool = False  # whether it gets float32 whatever the dtype, for inputs that come straight from `linear`
 
     def checked(self, *inputs: torch.Tensor) -> torch.Tensor:
         """The function's result, checked, since kernels check no bounds."""

@@ -81,5 +81,8 @@ class Runner(ABC):
     def sample(self, draws: Sequence[Draw], vocabulary: int) -> list[int]:
         """A token below `vocabulary` for each of the first len(draws) output rows. The logits stay as they are."""
 
+    def check(self) -> None:  # noqa: B027
+        """Raise if no further step can run, as when a rank has died."""
+
     def close(self) -> None:  # noqa: B027
         """Stop any threads."""

@@ -37,10 +37,16 @@ class LLM:
         if isinstance(options.get("tokenizer"), os.PathLike):
             options["tokenizer"] = os.fspath(options["tokenizer"])
         self.options = Options(quant=quant, **options)
-        self.source = open_source(model, quant, self.options.revision)
         with ThreadPoolExecutor(1) as pool:
-            tokenizer = pool.submit(source_tokenizer, self.source, self.options.tokenizer)
-            self.model = load_model(self.source, self.options)
+            if self.options.tensor_parallel_size == 1:
+                self.source = open_source(model, quant, self.options.revision)
+                tokenizer = pool.submit(source_tokenizer, self.source, self.options.tokenizer)
+                self.model = load_model(self.source, self.options)
+            else:
+                from .parallel.start import load_on_ranks
+
+                self.source, self.model = load_on_ranks(model, self.options)
+                tokenizer = pool.submit(source_tokenizer, self.source, self.options.tokenizer)
         try:
             self.tokenizer = tokenizer.result()
         except BaseException:

@@ -25,9 +25,10 @@ class Options:
     device: str = _option("auto", "auto, cpu, cuda or cuda:N. auto takes the GPU if the model fits.")
     backend: str = _option("auto", "The kernels to use.", choices=("auto", "triton", "llvm", "torch"))
     max_model_len: int | None = _option(None, "Context length. Default: the model's, if memory allows.", kind=int)
+    tensor_parallel_size: int = _option(1, "How many ranks share the model: one for each GPU, as a rule.", kind=int)
     tokenizer: str | None = _option(None, "A folder, file or Hub repo whose tokenizer replaces the model's.")
     revision: str | None = _option(None, "The branch, tag or commit of a Hub repo.")
-    threads: int | None = _option(None, "CPU threads. Default: one for each core that may be used.", kind=int)
+    threads: int | None = _option(None, "CPU threads of each rank. Default: its share of the cores.", kind=int)
     kv_cache_dtype: str = _option(
         "auto", "fp8 types halve the KV cache; fp8 is fp8_e4m3.", choices=("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[], None]]:
     """Gives a function that advances the bar by one."""
-    if not (sys.stderr and sys.stderr.isatty()):
+    if not (sys.stderr and sys.stderr.isatty()) or logging.getLogger("qserve").disabled:
         yield lambda: None
         return
     from rich.console import Console

@@ -75,6 +75,7 @@ class TorchBackend(Recorder[Sequence[Chunk]]):
         return self._op(wanted, [x], x.columns)
 
     def call(self, call: HostCall, *inputs: Value) -> Value:
+        self._widen(call, inputs)
         return self._op(lambda chunks, *tensors: self._host_call(call, tensors), inputs, call.columns)
 
     def finish(self, logits: Value, cap: float | None = None) -> None:

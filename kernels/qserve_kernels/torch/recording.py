@@ -61,8 +61,12 @@ class Recorder(Backend[Value], Generic[Step]):
                     live.pop(value, None)
         return live[self._ops[-1].output]
 
+    def _widen(self, call: HostCall, inputs: Sequence[Value]) -> None:
+        for value in inputs if call.precise else ():
+            value.dtype = torch.float32
+
     def _host_call(self, call: HostCall, inputs: Sequence[Tensor]) -> Tensor:
-        return call.checked(*(x.to(self._dtype) if x.is_floating_point() else x for x in inputs))
+        return call.checked(*(x if call.precise or not x.is_floating_point() else x.to(self._dtype) for x in inputs))
 
     def finish(self, logits: Value, cap: float | None = None) -> None:
         logits.dtype = torch.float32

@@ -104,6 +104,7 @@ class TritonBackend(Recorder[Step]):
         return self._record(result, wanted, x)
 
     def call(self, call: HostCall, *inputs: Value) -> Value:
+        self._widen(call, inputs)
         return self._call(call, inputs, 1.0)
 
     def finish(self, logits: Value, cap: float | None = None) -> None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import click
 
-from ..options import Options
-from .flags import ALIASES, MODEL_ALIASES
+from .flags import MODEL_ALIASES
 
 log = logging.getLogger("qserve")
 
@@ -61,9 +59,6 @@ def foreign_options() -> Iterator[click.Option]:
     for moot in _MOOT:
         yield from (_option(flag, moot.reason, True) for flag in moot.switches.split())
         yield from (_option(flag, moot.reason, False) for flag in moot.settings.split())
-    if all(option.name != "tensor_parallel_size" for option in dataclasses.fields(Options)):
-        for name in ("--tensor-parallel-size", *ALIASES["tensor_parallel_size"]):
-            yield _option(f"{name}=1", "the model runs on one rank", False)
 
 
 def spread_lists(args: list[str]) -> list[str]:

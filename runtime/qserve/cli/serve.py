@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from ..options import Options
+from ..parallel.torchrun import follow_if_told
 from ..server.listen import claim
 from ..server.settings import ServerSettings
 from ..text.tools import CONVENTIONS
@@ -78,6 +80,7 @@ def _template(context: click.Context, option: click.Parameter, value: str | None
     "--drain-seconds", type=click.FloatRange(0, 86400, min_open=True), default=ServerSettings.drain_seconds,
     show_default=True, help="How long requests in progress may go on after SIGTERM.",
 )  # fmt: skip
+@click.option("--download-dir", "--huggingface-hub-cache", help="Where files from the Hub are kept.")
 @model_options
 def serve(
     model: str,
@@ -85,10 +88,14 @@ def serve(
     port: int,
     names: tuple[str, ...],
     chat_template: str | None,
+    download_dir: str | None,
     options: dict[str, Any],
     **settings: Any,
 ) -> None:
     """Serve MODEL with OpenAI's API, and TGI's beside it."""
+    if download_dir:
+        os.environ["HF_HUB_CACHE"] = download_dir  # huggingface_hub reads it when imported, which is later
+    follow_if_told(model, Options(**options))  # under torchrun, the port is rank 0's alone
     with claim(host or "127.0.0.1", port) as listener:
         from ..llm import LLM
         from ..server.run import serve_until_signal

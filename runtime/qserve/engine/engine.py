@@ -73,6 +73,10 @@ class Engine:
         """Run one step, or wait a moment while another thread does."""
         self._take_turn(self._step)
 
+    def check(self) -> None:
+        """Raise if the model has failed between steps."""
+        self._runner.check()
+
     def close(self) -> None:
         was_closed, self._closed = self._closed, True
         with self._lock:

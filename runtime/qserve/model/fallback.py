@@ -123,6 +123,7 @@ def _require_honoured(options: Options, name: str) -> None:
         "backend": ("auto", "torch"),
         "kv_cache_dtype": ("auto",),
         "kv_cache_memory_bytes": (None,),
+        "tensor_parallel_size": (1,),
         "max_num_seqs": (1, Options.max_num_seqs),
     }
     for option, values in honoured.items():

@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib.util
 import logging
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from qserve_core import LinearMethod
 from qserve_kernels import create_backend
 from qserve_kernels.columns import stored_bytes
+from qserve_kernels.ops import Backend
 from qserve_kernels.runner import Runner
 
 from ..options import Options
@@ -18,6 +20,9 @@ from .decoder import Decoder
 from .placement import place
 from .spec import UnknownArchitectureError, build_spec
 from .weights import ModelWeights, pull_weights
+
+if TYPE_CHECKING:
+    from ..parallel.collectives import Collectives
 
 log = logging.getLogger("qserve")
 
@@ -48,20 +53,28 @@ def load_model(source: Source, options: Options) -> Model:
         return _load_foreign(source, options, error)
     weights = pull_weights(source.loader, spec)
     nbytes = weight_bytes(weights)
-    name, settings = place(spec, config, source.detection.plugin, nbytes, options)
-    backend = create_backend(name, settings)
+    backend = create_backend(*place(spec, config, source.detection.plugin, nbytes, options))
+    record(backend, source, weights)
+    return Model(backend, spec.vocab_size, nbytes)
+
+
+def record(
+    backend: Backend[Any], source: Source, weights: ModelWeights, collectives: Collectives | None = None
+) -> None:
+    """Pack the weights and record the step. If that fails, the backend is closed."""
+    settings = backend.settings
     try:
+        spec = build_spec(source.loader.config(), settings.context)
         with progress("Loading", len(spec.layers)) as advance:
-            Decoder(backend, build_spec(config, settings.context)).record(weights, advance)
+            Decoder(backend, spec, collectives).record(weights, advance)
     except BaseException:
         backend.close()
         raise
     log.info(
         "%s (%s), %s, on %s with the %s backend: %s; %s KV cache; context %d",
-        source.detection.plugin.name, source.detection.reason, spec.architecture, settings.device, name,
+        source.detection.plugin.name, source.detection.reason, spec.architecture, settings.device, backend.name,
         backend.arithmetic, settings.kv_dtype, settings.context,
     )  # fmt: skip
-    return Model(backend, spec.vocab_size, nbytes)
 
 
 def _load_foreign(source: Source, options: Options, unknown: UnknownArchitectureError) -> Model:

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from qserve_core import LinearMethod, PackedWeight, Target
 from qserve_kernels.columns import without_permutation
 from qserve_kernels.ops import Backend, Linear, Mlp, Norm, Routing
+from qserve_kernels.sharding import outputs
 
 from .weights import FeedForward, Projection
 
@@ -38,7 +39,7 @@ class Lowering(Generic[T]):
             return self._backend.linear(x, packed, norm, into, scale)
         from qserve_kernels import host
 
-        return self._add(self._backend.call(host.linear(parts, self._target), self._normed(x, norm)), into, scale)
+        return self.add(self._backend.call(host.linear(parts, self._target), self._normed(x, norm)), into, scale)
 
     def mlp(self, x: T, mlp: FeedForward, norm: Norm | None = None, into: T | None = None, scale: float = 1.0) -> T:
         packed = self._mlp(mlp)
@@ -46,7 +47,7 @@ class Lowering(Generic[T]):
             return self._backend.mlp(x, packed, norm, into, scale)
         from qserve_kernels import host
 
-        return self._add(self._backend.call(host.mlp(mlp, self._target), self._normed(x, norm)), into, scale)
+        return self.add(self._backend.call(host.mlp(mlp, self._target), self._normed(x, norm)), into, scale)
 
     def experts(
         self, x: T, logits: T, experts: Sequence[FeedForward], routing: Routing, into: T | None, scale: float
@@ -56,7 +57,10 @@ class Lowering(Generic[T]):
             return self._backend.experts(x, logits, packed, routing, into, scale)
         from qserve_kernels import host
 
-        return self._add(self._backend.call(host.experts(experts, routing, self._target), x, logits), into, scale)
+        return self.add(self._backend.call(host.experts(experts, routing, self._target), x, logits), into, scale)
+
+    def add(self, x: T, into: T | None, scale: float) -> T:
+        return x if into is None and scale == 1 else self._backend.norm(x, None, into, scale)
 
     def _packed_form(self, method: LinearMethod) -> PackedWeight | None:
         """The packed form, unless the plugin prefers its own kernel. A tied weight gets the same object twice."""
@@ -74,14 +78,7 @@ class Lowering(Generic[T]):
             return None
         # Gate and up produce their rows in the order in which down stores its columns, which saves a gather.
         weight, order = without_permutation(down.weight)
-
-        def reordered(part: Linear[PackedWeight]) -> Linear[PackedWeight]:
-            return Linear(part.weight.take_rows(order), None if part.bias is None else part.bias[order])
-
-        return Mlp(gate and reordered(gate), reordered(up), Linear(weight, down.bias), mlp.activation)
+        return Mlp(gate and outputs(gate, order), outputs(up, order), Linear(weight, down.bias), mlp.activation)
 
     def _normed(self, x: T, norm: Norm | None) -> T:
         return self._backend.norm(x, norm) if norm else x
-
-    def _add(self, x: T, into: T | None, scale: float) -> T:
-        return x if into is None and scale == 1 else self._backend.norm(x, None, into, scale)

@@ -31,6 +31,16 @@ class Placement(NamedTuple):
     settings: Settings
 
 
+class Seat(NamedTuple):
+    """Which of the ranks on this host is being placed. They share its cores and memory, and a GPU named by number."""
+
+    rank: int
+    ranks: int
+
+
+ALONE = Seat(0, 1)
+
+
 def kv_bytes_per_token(spec: ModelSpec, kv_dtype: KvDtype) -> int:
     return 2 * len(spec.layers) * spec.kv_heads * spec.head_dim * KV_BYTES[kv_dtype]
 
@@ -41,10 +51,13 @@ def wanted_context(options: Options, longest: int) -> int:
     return options.max_model_len or longest
 
 
-def place(spec: ModelSpec, config: Mapping[str, Any], plugin: Plugin, weight_bytes: int, options: Options) -> Placement:
+def place(
+    spec: ModelSpec, config: Mapping[str, Any], plugin: Plugin, weight_bytes: int, options: Options, seat: Seat = ALONE
+) -> Placement:
     wanted = wanted_context(options, spec.context)
     least = kv_bytes_per_token(spec, "float16") * (options.max_model_len or min(spec.context, SHORTEST_CONTEXT))
-    backend, device = choose_device(options, weight_bytes + least + GPU_RESERVE)
+    sharers = gpu_sharers(options, seat)
+    backend, device = choose_device(options, (weight_bytes + least + GPU_RESERVE) * sharers, seat.rank)
     kind = device.partition(":")[0]
 
     safe = [name for name in FLOAT_NAMES if name != "float16" or spec.fits_float16]
@@ -58,13 +71,14 @@ def place(spec: ModelSpec, config: Mapping[str, Any], plugin: Plugin, weight_byt
 
     page_bytes = kv_bytes_per_token(spec, kv_dtype) * PAGE
     if kind == "cuda":
-        budget = _gpu_memory(device, options) - weight_bytes - GPU_RESERVE
+        budget = _gpu_memory(device, options) // sharers - weight_bytes - GPU_RESERVE
         if (options.kv_cache_memory_bytes or 0) > budget:
             raise QServeError(f"kv_cache_memory_bytes is more than the {_size(budget)} that are free on {device}")
     else:
-        room = (free_memory() - weight_bytes) * 3 // 4
+        free = free_memory() // seat.ranks
+        room = (free - weight_bytes) * 3 // 4
         if room <= 0:
-            raise QServeError(f"the weights need {_size(weight_bytes)} of memory, and {_size(free_memory())} are free")
+            raise QServeError(f"the weights need {_size(weight_bytes)} of memory, and {_size(free)} are free")
         budget = min(room, max(CPU_KV_BYTES, -(-wanted // PAGE) * page_bytes))
     pages = options.kv_cache_memory_bytes or budget
     pages = min(pages // page_bytes, -(-wanted // PAGE) * options.max_num_seqs * 4)
@@ -79,15 +93,19 @@ def place(spec: ModelSpec, config: Mapping[str, Any], plugin: Plugin, weight_byt
 
     max_tokens = options.max_num_batched_tokens or STEP_TOKENS[kind]
     max_outputs = min(max_tokens, max(options.max_num_seqs, 64))
-    threads = options.threads or usable_cores()
+    threads = options.threads or max(1, usable_cores() // seat.ranks)
     return Placement(backend, Settings(device, dtype, kv_dtype, pages, context, max_tokens, max_outputs, threads))
+
+
+def gpu_sharers(options: Options, seat: Seat) -> int:
+    return seat.ranks if options.device.startswith("cuda:") else 1
 
 
 def _size(nbytes: int) -> str:
     return f"{nbytes:,} bytes"
 
 
-def choose_device(options: Options, needed: int) -> tuple[str, str]:
+def choose_device(options: Options, needed: int, first_choice: int = 0) -> tuple[str, str]:
     backend, device = options.backend, options.device
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise QServeError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
@@ -101,7 +119,7 @@ def choose_device(options: Options, needed: int) -> tuple[str, str]:
     if device == "cpu" or backend == "llvm":
         return on_cpu
 
-    gpu = "cuda:0" if device in ("auto", "cuda") else device
+    gpu = f"cuda:{first_choice}" if device in ("auto", "cuda") else device
     obstacle = _cuda_obstacle(gpu, needed, options)
     slow = None if obstacle or backend == "torch" else _triton_obstacle(gpu)
     if not obstacle and not slow:

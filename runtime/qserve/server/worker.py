@@ -93,7 +93,8 @@ class Worker:
     def _run(self) -> None:
         try:
             while not self._stopping:
-                self._work.wait()
+                while not self._work.wait(1):
+                    self._engine.check()
                 self._work.clear()
                 self._serve()
         except BaseException as error:
