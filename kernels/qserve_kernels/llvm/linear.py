@@ -25,7 +25,6 @@ from .rowwise import NormFields
 from .scheduler import Task
 
 ITEM_BYTES = 131072  # of weights in one work item
-PACKED_TILES = 4  # of tokens, up to which unpacking again for each costs less than staging
 ITEMS_PER_THREAD = 8  # at least, where the matrix has that many strips
 
 
@@ -178,8 +177,8 @@ class Multiplier:
             -(-block_bytes * UNIT // (columns * products.probes(self._isa, source))) for source in (encoding, None)
         )
         return SegmentFields(
-            segment.at, block_bytes, segment.columns // columns, run, self._packed_tokens(encoding), packed_hop, staged_hop,
-            self._variants[encoding], job,
+            segment.at, block_bytes, segment.columns // columns, run, self._packed_tokens(encoding),
+            packed_hop, staged_hop, self._variants[encoding], job,
         )  # fmt: skip
 
     def _scheme(self, encoding: Encoding | Plain) -> Scheme:
@@ -191,9 +190,9 @@ class Multiplier:
 
     def _packed_tokens(self, encoding: Encoding | Plain) -> int:
         """Up to how many tokens a product reads the weights as they are, without staging them."""
-        if isinstance(encoding, Encoding):
-            return 0 if self._exact else PACKED_TILES * self._isa.tile
-        return sys.maxsize if self._scheme(encoding) == PAIRS else PACKED_TILES * self._isa.tile
+        if self._exact and isinstance(encoding, Encoding):
+            return 0
+        return sys.maxsize if self._scheme(encoding) == PAIRS else self._isa.packed_tiles * self._isa.tile
 
     def _matrix(self, weight: PackedWeight) -> Matrix:
         if weight not in self._matrices:
