@@ -57,6 +57,12 @@ def test_chunks_in_mixed_batches_equal_a_whole_prompt(subject, window):
     assert_close(run_op(subject, attending(attention), [qkv], steps), whole[order], subject.tolerance)
 
 
+def test_a_token_after_a_long_context(subject):
+    attention = Attention(1, 1, 32, 0.3, None)
+    steps = [[chunk([token % 7 + token // 64 for token in range(330)], outputs=0)], [chunk([0], 330)]]
+    assert_like_reference(subject, attending(attention), [random_qkv(attention, 12)], steps)
+
+
 @pytest.mark.parametrize("kv_dtype", [None, "fp8_e4m3", "fp8_e5m2"])
 def test_what_an_earlier_sequence_left_in_a_page_is_never_seen(subject, kv_dtype):
     attention = Attention(2, 1, 32, 0.2, None)

@@ -38,7 +38,7 @@ class TritonBackend(Recorder[Step]):
             raise QServeError("the triton backend runs on a CPU only under TRITON_INTERPRET=1")
         if self._on_gpu and not COMPILED:
             raise QServeError(f"the triton backend cannot run on {settings.device} under TRITON_INTERPRET=1")
-        self.arithmetic += "; a lone token's are int16 in quantized multiplies"
+        self.arithmetic += ", with int16 inputs to quantized matrix-vector products"
         self._card = card or Card.find(settings.device)
         self._store = Store(self._card, settings.threads)
         self._turns: dict[Rope, Tensor] = {}
