@@ -1,10 +1,12 @@
 """`LLM` on real checkpoints, and under threads and interruptions."""
 
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from qserve import LLM, QServeError
 from scripted import assert_idle, noise, scripted_llm
@@ -134,3 +136,18 @@ def test_generating_on_a_cpu_imports_nothing_heavy():
         "print(*{'torch', 'transformers', 'aiohttp', 'llguidance', 'jinja2', 'huggingface_hub'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+@pytest.mark.parametrize("backend", ["llvm", "torch"])
+def test_pages_that_held_infinities_do_not_spoil_the_next_request(tmp_path, backend):
+    case, poison = "gptq-llama-4bit-g128-actorder", 3
+    shutil.copytree(model_path(case), tmp_path, dirs_exist_ok=True)
+    (file,) = tmp_path.glob("*.safetensors")
+    tensors = load_file(file)
+    tensors["model.embed_tokens.weight"][poison] = float("inf")
+    save_file(tensors, file)
+    with LLM(tmp_path, device="cpu", backend=backend, enable_prefix_caching=False) as llm:
+        with pytest.raises(QServeError, match="not finite"):
+            llm.generate([poison] * 31)
+        greedy = expected(case)["greedy"]
+        assert ids(llm, greedy["prompt"], max_tokens=16, temperature=0) == [greedy["ids"]]

@@ -56,7 +56,7 @@ def test_mixed_traffic_ends_with_no_5xx_every_page_free_and_flat_memory(caplog):
     llm.engine.scheduler.pool.count = 14
     outcomes, memory = Counter(), []
     with served(llm) as server, ThreadPoolExecutor(16) as clients:
-        for seeds in (range(REQUESTS // 3), range(REQUESTS // 3, REQUESTS)):
+        for seeds in (range(quarter, REQUESTS, 4) for quarter in range(4)):
             outcomes.update(clients.map(lambda seed: one_request(server, seed), seeds))
             wait_until(lambda: not llm.engine.busy)
             gc.collect()
@@ -67,7 +67,7 @@ def test_mixed_traffic_ends_with_no_5xx_every_page_free_and_flat_memory(caplog):
     assert outcomes.keys() == {200, 400, 422, "disconnected"}
     assert not server.failures and not [record for record in caplog.records if record.levelname == "ERROR"]
     assert llm.engine.stats.preemptions > 0
-    assert memory[1] - memory[0] < 16 << 20
+    assert memory[-1] - memory[1] < 8 << 20  # the first half warms the allocator and the KV pages
 
 
 def live_sequences(llm):

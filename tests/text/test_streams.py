@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from qserve.text.reply import ReplyParser
 from qserve.text.stops import StopStrings
-from qserve.text.tools import CONVENTIONS, detect_convention
+from qserve.text.tools import CONVENTIONS, choose_convention
 
 FUZZ = settings(max_examples=400, deadline=None, derandomize=True)
 
@@ -88,5 +88,7 @@ def test_any_reply_parses_alike_however_it_is_cut(parts, convention, thinking):
     )
 
 
-def test_xml_calls_are_not_taken_for_hermes():
-    assert detect_convention("<tool_call>\n<function=") is None
+def test_a_named_convention_wins_and_xml_calls_are_not_taken_for_hermes():
+    assert choose_convention("<tool_call>\n<function=") is None
+    assert choose_convention("[TOOL_CALLS]", "hermes") is CONVENTIONS["hermes"]
+    assert choose_convention("[TOOL_CALLS] [ARGS]", "mistral") is CONVENTIONS["mistral_args"]

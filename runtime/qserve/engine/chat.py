@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..fields import Fields
 from ..text.messages import ToolChoice, read_messages, read_tool_choice
 from ..text.reply import END_THINK, THINK, ReplyParser
-from ..text.tools import PLAIN, Convention, call_rules, detect_convention
+from ..text.tools import PLAIN, Convention, call_rules, choose_convention
 from .grammar import Grammar, styled_schema
 from .intake import Intake
 from .output import Completion, Reader
@@ -51,11 +51,13 @@ def chat_prompt(intake: Intake, fields: Fields) -> tuple[str, list[int]]:
     return text, intake.prompt_ids(text, fields.get("add_special_tokens", bool, False))
 
 
-def chat_readers(intake: Intake, fields: Fields, convention: Convention | None = None) -> list[Reader]:
-    """`convention` overrides the one that the template shows."""
+def chat_readers(intake: Intake, fields: Fields, parser: str | None = None) -> list[Reader]:
+    """`parser` names a convention for tool calls, in place of the one that the template shows."""
     sampling, choice = intake.sampling(fields), read_tool_choice(fields)
+    if sampling.max_tokens == 0:
+        raise fields.error("max_tokens", "must be at least 1 in a chat")
     text, ids = chat_prompt(intake, fields)
-    convention = convention or detect_convention(intake.tokenizer.template.source(with_tools=True))
+    convention = choose_convention(intake.tokenizer.template.source(with_tools=True), parser)
     if choice.mode == "auto" and not convention:
         raise fields.error(
             "tool_choice", "cannot be auto: the chat template shows no Hermes, Qwen, Llama 3 or Mistral tool calls"

@@ -114,11 +114,16 @@ class Constraint:
             raise RequestError(f"{self._grammar.field} cannot be enforced: {reason:.300}", self._grammar.field)
 
 
+def _describe(tokenizer: Tokenizer, stop_ids: Collection[int]) -> tuple[str, int, list[int] | None]:
+    """The arguments of llguidance's `LLTokenizer`."""
+    return tokenizer.backend.to_str(), tokenizer.size, sorted(stop_ids) or None
+
+
 class GrammarCompiler:
     """Safe to use from any thread. A grammar is compiled here only after it has behaved in the sandbox."""
 
     def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
-        self._vocabulary = lambda: (tokenizer.backend.to_str(), tokenizer.size, sorted(stop_ids) or None)
+        self._vocabulary = functools.partial(_describe, tokenizer, stop_ids)
         self.sandbox = Sandbox("grammars", self._vocabulary)
         self._rehearse = functools.lru_cache(maxsize=64)(self.sandbox.ask)
         self._trie: llguidance.LLTokenizer | None = None

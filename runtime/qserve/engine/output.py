@@ -40,6 +40,9 @@ class Piece(str):
         piece.completion = completion
         return piece
 
+    def __reduce__(self) -> tuple[type[Piece], tuple[Completion]]:
+        return Piece, (self.completion,)
+
 
 class Reader:
     """Gives a sequence's output in parts, each ending on a whole character. It may run on any one thread."""

@@ -15,7 +15,6 @@ from ..engine.intake import split_prompts
 from ..engine.output import Reader
 from ..engine.sampling import MAX_CHOICES
 from ..fields import Fields
-from ..text.tools import CONVENTIONS
 from .choices import ChatChoice, Choice, TextChoice
 from .service import SERVICE, Service
 from .unsupported import CHAT_ONLY, COMPLETIONS_ONLY, UNSUPPORTED
@@ -63,8 +62,7 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
     service, fields = request.app[SERVICE], await read_fields(request)
     fields.refuse(COMPLETIONS_ONLY)
     answer, intake = _Answer(service, fields, chat=True), service.llm.intake
-    convention = CONVENTIONS.get(service.settings.tool_call_parser or "")
-    readers = await service.prepare(lambda: chat_readers(intake, fields, convention), answer.n)
+    readers = await service.prepare(lambda: chat_readers(intake, fields, service.settings.tool_call_parser), answer.n)
     choices = [ChatChoice(intake.tokenizer, reader.sequence.sampling, fields) for reader in readers]
     return await answer.send(request, readers, choices)
 

@@ -8,6 +8,7 @@ import ipaddress
 import logging
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 
@@ -21,6 +22,7 @@ from .settings import ServerSettings
 
 log = logging.getLogger("qserve")
 KEEPALIVE_SECONDS = 120
+PREPARING_THREADS = 32  # enough that a few slow grammars do not keep other requests from being read
 
 
 async def serve(llm: LLM, listener: socket.socket, settings: ServerSettings, stop: asyncio.Event) -> None:
@@ -66,6 +68,7 @@ def serve_until_signal(llm: LLM, listener: socket.socket, settings: ServerSettin
             loop.call_soon_threadsafe(stop.set)
 
         handle(drain)
+        loop.set_default_executor(ThreadPoolExecutor(PREPARING_THREADS))
         await serve(llm, listener, settings, stop)
 
     def handle(handler: signal._HANDLER) -> None:

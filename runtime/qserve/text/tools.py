@@ -32,9 +32,12 @@ CONVENTIONS = {
 PLAIN = Convention((), _HEAD, "}", "\n", bare=True)  # forced on a model that has no convention
 
 
-def detect_convention(template: str) -> Convention | None:
-    if "[TOOL_CALLS]" in template:
+def choose_convention(template: str, name: str | None = None) -> Convention | None:
+    """The named convention, or else the one that the template shows. As in vLLM, `mistral` names both of Mistral's."""
+    if name == "mistral" or (not name and "[TOOL_CALLS]" in template):
         return CONVENTIONS["mistral_args" if "[ARGS]" in template else "mistral"]
+    if name:
+        return CONVENTIONS[name]
     if "<tool_call>" in template:  # some templates put XML, not JSON, between the same tags
         return None if "<function=" in template or "<arg_key>" in template else CONVENTIONS["hermes"]
     if "<|python_tag|>" in template or ("<|start_header_id|>" in template and "tools" in template):
