@@ -102,7 +102,8 @@ class UngroupedWeight(LinearMethod):
 
     def dequantize(self, rows: Indices) -> Floats:
         codes = _codes(self.qweight.read(), self.width, self.columns, rows)
-        return codes * self.scales.read()[rows].astype(np.float32) - self.zeros.read()[rows].astype(np.float32)
+        scales, zeros = (tensor.read()[rows].astype(np.float32) for tensor in (self.scales, self.zeros))
+        return np.asarray(codes * scales - zeros)
 
     def packed(self) -> PackedWeight:
         def read(rows: Indices) -> Slab:

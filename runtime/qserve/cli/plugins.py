@@ -39,3 +39,22 @@ def plugins(context: click.Context) -> None:
         click.echo("\n".join(map(one_line, [f"{name} {plugin.version}: {plugin.format.summary}", *lines])))
     for name, reason in failures.items():
         click.echo(one_line(f"{name}: failed to load: {reason}"))
+
+
+@plugins.command()
+@click.argument("name")
+@click.argument("model")
+@click.option("--revision", help="The branch, tag or commit of a Hub repo.")
+def check(name: str, model: str, revision: str | None) -> None:
+    """Run the conformance kit on the plugin NAME, with MODEL, a checkpoint in its format."""
+    from ..testing import run_checks
+
+    failures: list[str] = []
+    for result in run_checks(name, model, revision=revision):
+        summary = "for the same reason" if result.summary in failures else result.summary
+        failures += [result.summary] if result.failure else []
+        click.echo(one_line(f"{'FAILED' if result.failure else 'ok':<7}{result.check:<9} {summary}"))
+        for gap in result.unchecked:
+            click.echo(one_line(f"{'':<17}not checked: {gap}"))
+    if failures:
+        raise click.ClickException(f"plugin {name} failed {len(failures)} of the checks")
