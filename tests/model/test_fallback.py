@@ -124,9 +124,41 @@ def test_requests_take_turns_and_the_log_says_so(model_type, tmp_path, caplog):
     model, prompts = oracle(folder), [IDS[:30], IDS[:30], IDS[5:12]]
     with caplog.at_level(logging.WARNING, "qserve"), load(folder) as llm:
         results = llm.generate(prompts, max_tokens=4, temperature=0, ignore_eos=True)
-    assert "one request at a time" in caplog.text
+    assert "one request at a time" in caplog.text and "whole text" not in caplog.text
     for prompt, result in zip(prompts, results):
         assert reference(model, prompt + result.token_ids)[-5:-1].argmax(1).tolist() == result.token_ids
+
+
+@pytest.mark.parametrize("fault", ["raises", "forgets"])
+def test_a_model_whose_cache_is_faulty_runs_without_it(fault, tmp_path, monkeypatch, caplog):
+    folder, update = build(tmp_path, "starcoder2"), transformers.DynamicCache.update
+    want = reference(oracle(folder))
+
+    def faulty(self, keys, values, *others, **named):
+        assert fault == "forgets" or not self.get_seq_length(1)
+        return update(self, keys, values * (not self.get_seq_length(1)), *others, **named)
+
+    monkeypatch.setattr(transformers.DynamicCache, "update", faulty)
+    assert_matches(folder, want)
+    assert "each step runs the whole text" in caplog.text
+
+
+def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
+    with pytest.raises(QServeError, match="BertGenerationDecoder lets a token see later ones"):
+        load(build(tmp_path, "bert-generation"))
+
+
+def test_moshi_is_held_to_the_window_of_its_cache(tmp_path):
+    folder = build(tmp_path, "moshi", {"sliding_window": 32, "ffn_dim": 64, "head_dim": 16})
+    assert_matches(folder, reference(oracle(folder), IDS[:31]), ids=IDS[:31])
+    with load(folder) as llm, pytest.raises(QServeError, match="32"):
+        llm.logits(IDS)
+
+
+def test_a_failure_in_a_later_step_is_one_line(tmp_path, monkeypatch):
+    with load(build(tmp_path, "starcoder2")) as llm, pytest.raises(QServeError, match=r"cannot run.*ZeroDivisionError"):
+        monkeypatch.setattr(transformers.Starcoder2Model, "forward", lambda *_, **__: 1 / 0)
+        llm.logits(IDS)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,21 @@ def test_scaling_matches_at_late_positions(name, spelling, tmp_path):
     assert_matches(folder, reference(oracle(folder)))
 
 
+@pytest.mark.parametrize(
+    ("stated", "magnitude"),
+    [
+        ({"attn_factor": 0.8782488562869419}, 1.0),  # as DeepSeek-R1-0528-Qwen3-8B cancels the growth under factor 4
+        ({"attn_factor": 0.5, "attention_factor": 0.9}, 0.9),
+    ],
+)
+def test_attn_factor_multiplies_a_magnitude_that_is_not_stated(stated, magnitude, tmp_path):
+    folder = respelled(tmp_path, "llama", {"rope_scaling": YARN | {"attention_factor": magnitude}})
+    want = reference(oracle(folder))
+    with edit_json(folder / "config.json") as config:
+        config["rope_scaling"] = YARN | stated
+    assert_matches(folder, want)
+
+
 def test_a_scaling_added_by_hand_to_a_new_config_applies(tmp_path):
     folder = respelled(tmp_path, "qwen2", {"rope_parameters": YARN | {"rope_theta": 500.0}})
     want = reference(oracle(folder))

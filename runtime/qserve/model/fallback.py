@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import logging
 from array import array
@@ -9,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from qserve_core import Floats, QServeError, Target
+from qserve_core import CheckpointError, Floats, QServeError, Target
 from qserve_kernels.runner import PAGE, Chunk, Draw, Runner, Settings
 from qserve_kernels.torch.sampling import sample
 
@@ -28,6 +30,7 @@ log = logging.getLogger("qserve")
 
 STEP_TOKENS = 512
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by release and family
+_PROBE_STEPS = (3, 2, 1)  # tokens in the trial steps at load
 
 
 class TransformersRunner(Runner):
@@ -38,6 +41,7 @@ class TransformersRunner(Runner):
         self.arithmetic = f"{settings.dtype} activations"
         self._model = model
         self._parameters = inspect.signature(model.forward).parameters
+        self.caching = True  # if not, every step runs the whole sequence
         self._chunked = False  # whether the cache is known to take several tokens after its first step
         self._tokens: list[int] = []
         self._cache: dict[str, Any] = {}
@@ -52,7 +56,7 @@ class TransformersRunner(Runner):
     def run(self, chunks: Sequence[Chunk]) -> None:
         (chunk,) = chunks
         if chunk.start == 0:
-            self._tokens, self._cache, self._cached = [], {}, 0
+            self._tokens, self._cache, self._cached, self._chunked = [], {}, 0, False
         if chunk.start != len(self._tokens):
             raise ValueError(f"a step at position {chunk.start} cannot follow {len(self._tokens)} tokens")
         self._tokens += chunk.tokens
@@ -69,8 +73,9 @@ class TransformersRunner(Runner):
     def _forward(self, stop: int, outputs: int) -> Tensor:
         ids = torch.tensor([self._tokens[self._cached : stop]], device=self.settings.device)
         arguments = {"logits_to_keep": max(outputs, 1)} if "logits_to_keep" in self._parameters else {}
-        result = self._model(input_ids=ids, use_cache=True, return_dict=True, **self._cache, **arguments)
-        self._cache = next(({name: result[name]} for name in _CACHE_NAMES if name in result), {})
+        with reported(type(self._model).__name__):
+            result = self._model(input_ids=ids, use_cache=self.caching, return_dict=True, **self._cache, **arguments)
+        self._cache = next(({name: result[name]} for name in _CACHE_NAMES if self.caching and name in result), {})
         self._cached = stop if self._cache else 0
         self._chunked = any(map(_holds_only_attention, self._cache.values()))
         logits: Tensor = result.logits[0]
@@ -108,14 +113,39 @@ def load_fallback(source: Source, options: Options) -> TransformersRunner:
     with reported(name):
         model = build_model(model_class, config, source.loader, Target("torch", device, dtype))
         runner = TransformersRunner(model, settings)
-        for position in range(min(context, 2)):  # a model that cannot take a step fails here, not in a request
-            runner.run([Chunk([0], position, array("i"), 1)])
+        _choose_caching(runner, name, getattr(config.get_text_config(), "vocab_size", 0) // 2)
     log.warning(
         "%s (%s), %s, on %s through transformers: %s; context %d. This path is slow: it serves one request at a "
-        "time, with no prefix cache and no speculation",
+        "time, with no prefix cache and no speculation%s",
         plugin.name, source.detection.reason, name, device, runner.arithmetic, context,
+        "" if runner.caching else ". The model's cache fails or changes its logits, so each step runs the whole text",
     )  # fmt: skip
     return runner
+
+
+def _choose_caching(runner: TransformersRunner, name: str, first_token: int) -> None:
+    """Steps must give the logits of one pass over all their tokens: with the model's cache if they can, or without."""
+    tolerance = 0.002 if runner.settings.dtype == "float32" else 0.2  # rounding may change a token's experts
+
+    def trial(steps: Sequence[int], caching: bool) -> Floats:
+        runner.caching, start = caching, 0
+        rows: list[Floats] = []
+        for count in steps:
+            runner.run([Chunk(range(first_token + start, first_token + start + count), start, array("i"), count)])
+            rows += map(runner.logits, range(count))
+            start += count
+        return np.array(rows)
+
+    def differs(rows: Floats) -> bool:
+        want = whole[: len(rows)]
+        return bool((np.linalg.norm(rows - want, axis=1) > tolerance * np.linalg.norm(want, axis=1)).any())
+
+    whole = trial([sum(_PROBE_STEPS)], caching=False)
+    with contextlib.suppress(CheckpointError):
+        if not differs(trial(_PROBE_STEPS, caching=True)):
+            return
+    if differs(trial(_PROBE_STEPS[:1], caching=False)):
+        raise CheckpointError(f"{name} lets a token see later ones, and qserve runs causal decoders only")
 
 
 def _require_honoured(options: Options, name: str) -> None:

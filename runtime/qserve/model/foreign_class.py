@@ -78,6 +78,8 @@ def longest_context(config: Any) -> int:
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past it, transformers would mix the two sets of factors
         return size(rope, "original_max_position_embeddings")
+    if text.model_type == "moshi" and text.sliding_window:  # past it, its cache forgets what its mask lets it see
+        return min(size(text.to_dict(), key) for key in ("sliding_window", "max_position_embeddings"))
     limits = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length"))
     return min(next((limit for limit in limits if type(limit) is int and limit > 0), UNSTATED_CONTEXT), MAX_SIZE)
 

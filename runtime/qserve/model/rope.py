@@ -94,8 +94,9 @@ def _yarn(parameters: Mapping[str, Any], rope: _Unscaled) -> tuple[Array, float]
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     stretched = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
     over, under = optional_number(parameters, "mscale"), optional_number(parameters, "mscale_all_dim")
-    magnitude = number(parameters, "attention_factor", growth(over) / growth(under) if over and under else growth(1))
-    return rope.frequencies * (1 - stretched + stretched / factor), magnitude * number(parameters, "attn_factor", 1.0)
+    # attn_factor, which transformers ignores, corrects the derived magnitude, as it does in SGLang.
+    derived = (growth(over) / growth(under) if over and under else growth(1)) * number(parameters, "attn_factor", 1.0)
+    return rope.frequencies * (1 - stretched + stretched / factor), number(parameters, "attention_factor", derived)
 
 
 def _longrope(parameters: Mapping[str, Any], rope: _Unscaled) -> tuple[Array, float]:
