@@ -20,6 +20,7 @@ COMMANDS = {
     "chat": ("generate:chat", "Talk with a model in the terminal."),
     "inspect": ("inspect:inspect", "Show what a checkpoint holds, from its headers."),
     "eval": ("evaluate:evaluate", "Measure perplexity, and divergence from a reference."),
+    "bench": ("bench:bench", "Measure speed and memory, or load a server."),
     "export": ("export:export", "Write a plain Hugging Face folder."),
     "plugins": ("plugins:plugins", "List the format plugins."),
 }
@@ -36,15 +37,19 @@ def _read_environment(command: click.Command) -> None:
         _read_environment(subcommand)
 
 
+def command_named(name: str) -> click.Command:
+    module, _, attribute = COMMANDS[name][0].partition(":")
+    command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+    _read_environment(command)
+    return command
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        module, _, attribute = COMMANDS[cmd_name][0].partition(":")
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
-        _read_environment(command)
-        return command
+        return command_named(cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
