@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sys
 import threading
 from typing import Any
@@ -20,7 +21,7 @@ def _end_with_parent(folder: str) -> None:
     die("rank 0 has died")
 
 
-def _follow(rank: int, orders: dict[str, Any]) -> None:
+def _follow(orders: dict[str, Any]) -> None:
     from torch.distributed import FileStore
 
     from qserve_core import QServeError, installed_plugins
@@ -35,9 +36,10 @@ def _follow(rank: int, orders: dict[str, Any]) -> None:
         if name not in registry.plugins and module != "__main__":
             registry.register(name, importlib.import_module(module))
     unknown = f"the {options.quant} plugin must be installed, or registered as a module that other ranks can import"
-    ranks = options.tensor_parallel_size
+    rank, ranks = orders["rank"], options.tensor_parallel_size
+    sockets = {int(peer): socket.socket(fileno=number) for peer, number in orders["sockets"].items()}
     try:
-        group = Group(FileStore(orders["store"], -1), Assignment(rank, ranks, rank, ranks))
+        group = Group(FileStore(orders["store"], -1), Assignment(rank, ranks, rank, ranks), sockets=sockets)
         follow(group, orders["model"], options, "" if options.quant in registry.plugins else unknown)
     except QServeError as error:
         threading.Event().wait(2)  # if rank 0 can, it ends this process and reports the cause itself
@@ -47,6 +49,6 @@ def _follow(rank: int, orders: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to every rank
-    _orders = json.loads(sys.argv[2])
+    _orders = json.loads(sys.argv[1])
     threading.Thread(target=_end_with_parent, args=(os.path.dirname(_orders["store"]),), daemon=True).start()
-    _follow(int(sys.argv[1]), _orders)
+    _follow(_orders)

@@ -6,7 +6,7 @@ import itertools
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -19,6 +19,7 @@ from ..model.placement import Seat
 from .mesh import Mesh
 from .torchrun import Assignment
 from .watch import GRACE, Watch
+from .wires import Wires
 
 LOOPBACK = "127.0.0.1"
 ARRIVAL = timedelta(seconds=120)  # for a process to start and import torch
@@ -29,9 +30,9 @@ _meetings = itertools.count()
 class Group:
     def __init__(
         self, store: dist.Store, assigned: Assignment, address: str | None = LOOPBACK,
-        check_peers: Callable[[], None] = lambda: None,
+        sockets: Mapping[int, socket.socket] | None = None, check_peers: Callable[[], None] = lambda: None,
     ) -> None:  # fmt: skip
-        """`check_peers` may raise while the other ranks are awaited."""
+        """`sockets` lead to the other ranks. `check_peers` may raise while those are awaited."""
         self.store, self.shard = store, Shard(assigned.rank, assigned.ranks)
         self.seat = Seat(assigned.local_rank, assigned.local_ranks)
         self.on_end: list[Callable[[], object]] = []  # called from another thread, last first
@@ -41,6 +42,7 @@ class Group:
                 Mesh(dist.PrefixStore(name, store), assigned.rank, assigned.ranks, address, CONNECTION)
                 for name in ("steps", "beats")
             )
+        self.mesh.wires = Wires(sockets) if sockets else None
         self.on_end.append(self.mesh.abort)
         self.watch = Watch(beats, self._release)
 

@@ -16,6 +16,9 @@ import torch.distributed as dist
 
 from qserve_core import Array
 
+from .wires import Wires
+
+SMALL_BYTES = 1 << 16  # up to which a message costs more for being one than for its size
 NEVER = timedelta(days=3650)  # a rank waits for a step as long as it takes; `Watch` tells when another has failed
 _DATA, _UNUSED = range(2)  # tags
 
@@ -26,6 +29,7 @@ class Mesh:
     def __init__(self, store: dist.Store, rank: int, ranks: int, address: str | None, timeout: timedelta) -> None:
         """It listens on `address`, or else on the interface in GLOO_SOCKET_IFNAME. `timeout` is for connecting."""
         self.rank, self.ranks = rank, ranks
+        self.wires: Wires | None = None
         self.peers = [peer for peer in range(ranks) if peer != rank]
 
         def connect() -> Any:
@@ -45,8 +49,16 @@ class Mesh:
 
     def exchange(self, sent: Mapping[int, Array], received: Mapping[int, Array]) -> None:
         """Send and fill contiguous arrays, by peer. A broken connection is a RuntimeError."""
-        works = [self._gloo.recv([torch.from_numpy(array)], peer, _DATA) for peer, array in received.items()]
-        works += [self._gloo.send([torch.from_numpy(array)], peer, _DATA) for peer, array in sent.items()]
+        works = []
+        small: tuple[dict[int, Array], dict[int, Array]] = {}, {}
+        for arrays, start, wired in ((received, self._gloo.recv, small[1]), (sent, self._gloo.send, small[0])):
+            for peer, array in arrays.items():
+                if self.wires and array.nbytes <= SMALL_BYTES:
+                    wired[peer] = array
+                else:
+                    works.append(start([torch.from_numpy(array)], peer, _DATA))
+        if self.wires:
+            self.wires.exchange(*small)
         for work in works:
             work.wait(NEVER)
 
@@ -58,6 +70,8 @@ class Mesh:
 
     def abort(self) -> None:
         """Fail all exchanges, in any thread. gloo closes its connections on a timeout, and has no other means."""
+        if self.wires:
+            self.wires.abort()
         for peer in self.peers:
             with contextlib.suppress(RuntimeError):
                 self._gloo.recv([torch.empty(1)], peer, _UNUSED).wait(timedelta(milliseconds=1))

@@ -41,7 +41,8 @@ def load_on_ranks(model: str | os.PathLike[str], options: Options) -> tuple[Sour
 
         from .group import Group
 
-        group = Group(FileStore(children.store, -1), Assignment(0, ranks, 0, ranks), check_peers=children.check)
+        store = FileStore(children.store, -1)
+        group = Group(store, Assignment(0, ranks, 0, ranks), sockets=children.sockets, check_peers=children.check)
         group.on_end.append(children.close)
         return _lead(group, lambda: share, options)
     except BaseException:

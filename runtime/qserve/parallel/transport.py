@@ -16,9 +16,7 @@ from torch import Tensor
 from qserve_core import Array
 
 from .group import Group
-from .mesh import Mesh
-
-SMALL_BYTES = 1 << 16  # up to which a second round trip costs more than sending everything to everyone
+from .mesh import SMALL_BYTES, Mesh
 
 
 class Transport(Protocol):

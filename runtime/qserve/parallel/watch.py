@@ -59,7 +59,7 @@ class Watch:
     def close(self) -> None:
         self.end()
         if threading.current_thread() not in (self._judge, *self._links):  # the garbage collector runs on any thread
-            self._judge.join()
+            self._judge.join(GRACE)
 
     def _link(self, peer: int) -> None:
         theirs = np.empty(_BEAT.size, np.uint8)
