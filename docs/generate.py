@@ -66,10 +66,8 @@ def flag_table(flags: Iterable[click.Option]) -> str:
     def row(flag: click.Option) -> list[str]:
         choices = f" One of {', '.join(map(str, flag.type.choices))}." if isinstance(flag.type, click.Choice) else ""
         default = flag.default if isinstance(flag.default, str | int | float) and flag.default != "" else None
-        if flag.is_flag:
-            shown = "on" if default else "off"
-        else:
-            shown = "" if default is None else f"`{default}`"
+        value = "" if default is None else f"`{default}`"
+        shown = ("on" if default else "off") if flag.is_flag else value
         names = ", ".join(f"`{name}`" for name in dict.fromkeys(flag.opts + flag.secondary_opts))
         return [names, "required" if flag.required else shown, (flag.help or "") + choices]
 
