@@ -67,7 +67,7 @@ class Suite:
         pythons = dict(pair.split("=", 1) for pair in self._option("peer_python"))
         with running_peers(ours, sequences, context, pythons, model) as (peers, reasons):
             rows = [{"peer": name, "version": peer.version} for name, peer in peers.items()]
-            rows += [dict(zip(("peer", "skipped"), reason.split(": ", 1))) for reason in reasons]
+            rows += [{"peer": name, "skipped": reason} for name, reason in reasons.items()]
             for row in rows:
                 if row not in self.tables.get("Peers", ()):
                     self.add("Peers", row)

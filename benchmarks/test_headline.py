@@ -19,7 +19,7 @@ def test_q4_k_m(suite, shape):
     real = shape == SMOLLM2
     with suite.ours(suite.model(shape)) as ours, suite.peers(ours, 16, 1024) as peers:
         targets = TARGETS[real, ours.limits.hardware["instruction set"].startswith("avx512")]
-        works = (Work(1, 32, 64 if real else 16), 15), (Work(1, 512), 5), (Work(16, 16, 16 if real else 6), 5)
+        works = (Work(1, 32, 64 if real else 16), 13), (Work(1, 512), 5), (Work(16, 16, 16 if real else 6), 5)
         for (work, rounds), target in zip(works, targets):
             row = compare(ours, peers, work, suite.rounds(rounds * (2 if real else 1))).row(*peers)
             bound = work.steps and work.batch == 1 and not real

@@ -9,7 +9,7 @@ import re
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .figures import Row, seconds
 
@@ -40,7 +40,8 @@ def graph_seconds(run: Callable[[], object], device: str, repeats: int) -> float
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             run()
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(2 + repeats)]
+        event: Any = torch.cuda.Event
+        marks = [event(enable_timing=True) for _ in range(2 + repeats)]
         for mark in marks:
             graph.replay()
             mark.record()
@@ -64,6 +65,6 @@ def _gpu_limits(device: str) -> Limits:
     def bandwidth() -> float:
         """Of a copy: bytes read plus bytes written."""
         source, target = torch.rand(2, PROBE_BYTES // 8, device=device)
-        return 2 * source.nbytes / graph_seconds(lambda: torch.neg(source, out=target), device, 5)
+        return PROBE_BYTES / graph_seconds(lambda: torch.neg(source, out=target), device, 5)
 
     return Limits({"hardware": torch.cuda.get_device_name(device), "torch": str(torch.__version__)}, bandwidth)

@@ -87,13 +87,13 @@ class PeerProcess:
 @contextlib.contextmanager
 def running_peers(
     ours: Ours, sequences: int, context: int, pythons: Mapping[str, str], model: Path | None = None
-) -> Iterator[tuple[dict[str, PeerProcess], list[str]]]:
+) -> Iterator[tuple[dict[str, PeerProcess], dict[str, str]]]:
     """The peers of a model's format that can run it on qserve's device and threads, and why the others cannot.
 
     The model is qserve's own unless another is given.
     """
     source = open_source(model) if model else ours.llm.source
-    started, reasons = {}, []
+    started, reasons = {}, {}
     with contextlib.ExitStack() as stack:
         for peer in declared_peers(source.detection.plugin):
             settings = ours.settings.device, ours.settings.threads, sequences, context, pythons.get(peer.name)
@@ -102,5 +102,5 @@ def running_peers(
                 process.run([[3, 4]], 1)
                 started[peer.name] = process
             except PeerError as error:
-                reasons.append(str(error))
+                reasons[peer.name] = str(error).removeprefix(f"{peer.name}: ")
         yield started, reasons

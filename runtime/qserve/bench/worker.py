@@ -54,7 +54,9 @@ class Worker:
         prefill = self._seconds([prompt[kept:] for prompt in prompts], kept)
         # Tokens differ from step to step, as they would if sampled, so that experts do too.
         ids = ([[random.randint(0, max(prompt))] for prompt in prompts] for step in range(steps))
-        return prefill, [self._seconds(rows, length + step) for step, rows in enumerate(ids)]
+        times = [self._seconds(rows, length + step) for step, rows in enumerate(ids)]
+        _wait_until_idle()
+        return prefill, times
 
     def save_logits(self, tokens: list[int], path: str) -> None:
         import numpy as np
@@ -65,6 +67,15 @@ class Worker:
         begun = time.perf_counter()
         self.session.forward(rows, start)
         return time.perf_counter() - begun
+
+
+def _wait_until_idle() -> None:
+    """OpenMP's threads spin on after their work, and would slow whoever has the next turn."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - used < 0.001:
+            return
 
 
 def main() -> None:
