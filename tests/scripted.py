@@ -8,8 +8,9 @@ from unittest import mock
 import numpy as np
 
 from qserve import LLM
+from qserve.fields import Fields
 from qserve.model.load import Model
-from qserve_kernels.runner import NOT_FINITE, PAGE, Runner, Settings
+from qserve_kernels.runner import NOT_FINITE, PAGE, OverlappingRunner, Runner, Settings
 from zoo_cases import model_path
 
 SENTENCEPIECE, BYTE_LEVEL = "exl2-llama-4.0bpw-h6", "exl2-qwen3-3.0bpw-h6"
@@ -25,6 +26,12 @@ def favouring(token, width=VOCABULARY):
     row = np.zeros(width, np.float32)
     row[token] = 40
     return row
+
+
+def habitual(context):
+    """Mostly a short cycle, so that guesses are made, and often right; but it depends on the whole context."""
+    row = noise(context)
+    return row + favouring(10 + context[-1] % 5) * (row[0] > -2.5)
 
 
 class ScriptedRunner(Runner):
@@ -61,6 +68,26 @@ class ScriptedRunner(Runner):
         return [pick(row[:vocabulary], draw) for row, draw in zip(self.rows, draws)]
 
 
+class OverlappingScriptedRunner(ScriptedRunner, OverlappingRunner):
+    """`calls` notes each step that is sent ahead, and each wait."""
+
+    def __init__(self, settings, script):
+        super().__init__(settings, script)
+        self.calls = []
+
+    def run(self, chunks):
+        self.sampled = None
+        super().run(chunks)
+
+    def start_sampling(self, draws, vocabulary):
+        tokens = self.sampled = self.sample(draws, vocabulary)
+        return lambda: self.calls.append("wait") or tokens
+
+    def run_ahead(self, chunks):
+        self.calls.append("ahead")
+        self.run([chunk._replace(tokens=[max(0, self.sampled[row]) for row in chunk.tokens]) for chunk in chunks])
+
+
 def pick(row, draw):
     """Temperature alone; the filters are tested on the real backends."""
     if not np.isfinite(row.max()):
@@ -80,10 +107,12 @@ def scripted_llm(
     step=48,
     outputs=16,
     paged=True,
+    overlap=False,
     **options,
 ):
     settings = Settings("cpu", "float32", "float32", pages, min(context, pages * PAGE), step, outputs, 1)
-    with mock.patch("qserve.llm.load_model", return_value=Model(ScriptedRunner(settings, script), width, 0, paged)):
+    runner = (OverlappingScriptedRunner if overlap else ScriptedRunner)(settings, script)
+    with mock.patch("qserve.llm.load_model", return_value=Model(runner, width, 0, paged)):
         return LLM(model_path(case), **options)
 
 
@@ -107,6 +136,20 @@ def tokenizer_folder(folder, case=BYTE_LEVEL, files=None, **config):
     for name, content in (settings | (files or {})).items():
         (folder / name).write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
     return folder
+
+
+def submit(llm, prompt, **sampling):
+    fields = Fields({"ignore_eos": True, **sampling})
+    sequences = [reader.sequence for reader in llm.intake.completions([prompt], fields, llm.intake.sampling(fields))]
+    llm.engine.add(sequences)
+    return sequences[0]
+
+
+def assert_pages_add_up(llm):
+    scheduler = llm.engine.scheduler
+    held = {page for sequence in scheduler.running for page in sequence.pages}
+    assert len(held) + scheduler.pool.free == scheduler.pool.count
+    assert not any(sequence.pages for sequence in scheduler.waiting)
 
 
 def assert_idle(llm):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -86,3 +86,21 @@ class Runner(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Stop any threads."""
+
+
+class OverlappingRunner(Runner):
+    """Its device works through a queue, so a step can be sent before the host has the tokens of the last one.
+
+    The device keeps the order of the calls, and each call has read its arguments by the time that it returns.
+    """
+
+    @abstractmethod
+    def start_sampling(self, draws: Sequence[Draw], vocabulary: int) -> Callable[[], list[int]]:
+        """`sample`, without waiting. The result waits for these tokens alone, and may be called late or never."""
+
+    @abstractmethod
+    def run_ahead(self, chunks: Sequence[Chunk]) -> None:
+        """`run`, where each chunk's one token is the number of a row, and stands for the token last sampled from it.
+
+        Token 0 takes the place of NOT_FINITE.
+        """

@@ -80,9 +80,10 @@ def test_an_abandoned_stream_frees_its_pages():
     assert_idle(llm)
 
 
-def test_ctrl_c_on_any_line_of_a_step_leaves_nothing_behind():
+@pytest.mark.parametrize("overlap", [False, True])
+def test_ctrl_c_on_any_line_of_a_step_leaves_nothing_behind(overlap):
     prompt = list(range(3, 40))
-    llm = scripted_llm()
+    llm = scripted_llm(overlap=overlap)
     want = ids(llm, prompt, max_tokens=3, temperature=0)
 
     def interrupt(frame, event, argument):

@@ -8,22 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qserve.engine.pages import PagePool
-from qserve.fields import Fields
 from qserve_kernels.runner import PAGE
-from scripted import assert_idle, favouring, noise, pick, scripted_llm
-
-
-def habitual(context):
-    """Mostly a short cycle, so that guesses are made, and often right; but it depends on the whole context."""
-    row = noise(context)
-    return row + favouring(10 + context[-1] % 5) * (row[0] > -2.5)
-
-
-def submit(llm, prompt, **sampling):
-    fields = Fields({"ignore_eos": True, **sampling})
-    sequences = [reader.sequence for reader in llm.intake.completions([prompt], fields, llm.intake.sampling(fields))]
-    llm.engine.add(sequences)
-    return sequences[0]
+from scripted import assert_idle, assert_pages_add_up, favouring, habitual, noise, pick, scripted_llm, submit
 
 
 def plainly(sequence, script):
@@ -31,13 +17,6 @@ def plainly(sequence, script):
     while len(tokens) < sequence.end:
         tokens.append(pick(script(tokens), sequence.draw(len(tokens))))
     return tokens
-
-
-def assert_pages_add_up(llm):
-    scheduler = llm.engine.scheduler
-    held = {page for sequence in scheduler.running for page in sequence.pages}
-    assert len(held) + scheduler.pool.free == scheduler.pool.count
-    assert not any(sequence.pages for sequence in scheduler.waiting)
 
 
 REQUESTS = st.fixed_dictionaries({

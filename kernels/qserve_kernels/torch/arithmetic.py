@@ -39,6 +39,14 @@ def to_tensor(array: Array, device: torch.device | str) -> Tensor:
     return torch.from_numpy(array).to(device)
 
 
+def staged(source: Tensor, target: Tensor) -> Tensor:
+    """`source`, ready for a copy that does not wait for the work queued on the device of `target`.
+
+    Each call pins memory of its own, which torch hands out again only after the copy has ended.
+    """
+    return source.pin_memory() if target.is_cuda else source
+
+
 def slabs(rows: int, columns: int, values: int = SLAB_VALUES) -> Iterator[slice]:
     """Runs of rows that hold about that many values."""
     height = max(1, values // columns)

@@ -8,15 +8,20 @@ import torch
 from torch import Tensor
 
 from ..runner import NOT_FINITE, Draw
-from .arithmetic import slabs
+from .arithmetic import slabs, staged
 
 _VALUES_AT_ONCE = 1 << 22
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
     """A token for each of the first len(draws) rows."""
+    return sample_on_device(logits, draws).tolist() if draws else []
+
+
+def sample_on_device(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Nothing here may read a tensor's values, which would make the host wait for the step."""
     tokens = [_sample(logits[rows], draws[rows]) for rows in slabs(len(draws), logits.shape[1], _VALUES_AT_ONCE)]
-    return [token for some in tokens for token in some.tolist()]
+    return torch.cat(tokens) if len(tokens) > 1 else tokens[0]
 
 
 def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -24,7 +29,7 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     if any(draw.temperature for draw in draws):
         size = logits.shape[1]
         draws = [draw._replace(top_k=draw.top_k if 0 < draw.top_k < size else size) for draw in draws]
-        table = torch.tensor(draws, dtype=torch.float64).to(logits.device, non_blocking=True)
+        table = staged(torch.tensor(draws, dtype=torch.float64), logits).to(logits.device, non_blocking=True)
         temperature, top_k, top_p, min_p, uniform = table.T[:, :, None]
         weights = ((logits.double() - largest) / temperature).exp()
         weights = weights.where(weights >= min_p, 0)

@@ -12,9 +12,10 @@ from torch import Tensor
 from qserve_core import PackedWeight, QServeError, Rope
 
 from ..ops import Attention, HostCall, Linear, Mlp, Norm, Routing
-from ..runner import PAGE, Chunk, Settings
+from ..runner import PAGE, Chunk, Draw, OverlappingRunner, Settings
 from ..torch.arithmetic import turns
 from ..torch.recording import Recorder, Value
+from ..torch.sampling import sample_on_device
 from .attention import PagedAttention
 from .card import Card
 from .epilogue import Output, output
@@ -28,7 +29,7 @@ from .step import SHORT_CHUNK, Step, StepBuffer, describe
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # tokens in the steps that become graphs
 
 
-class TritonBackend(Recorder[Step]):
+class TritonBackend(Recorder[Step], OverlappingRunner):
     name = "triton"
 
     def __init__(self, settings: Settings, card: Card | None = None) -> None:
@@ -43,6 +44,7 @@ class TritonBackend(Recorder[Step]):
         self._store = Store(self._card, settings.threads)
         self._turns: dict[Rope, Tensor] = {}
         self._capturable = True
+        self._sampled = torch.empty(0)
         self._buckets: dict[int, tuple[StepBuffer, Callable[[], Tensor]]] = {}
         self._graphs = Graphs(settings.device, min(BUCKETS[-1], settings.max_outputs)) if self._on_gpu else None
 
@@ -113,18 +115,25 @@ class TritonBackend(Recorder[Step]):
         if self._on_gpu:  # kernels read weights before they wait for earlier work
             torch.cuda.synchronize(self._device)
 
-    @torch.no_grad()
     def run(self, chunks: Sequence[Chunk]) -> None:
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        bucket = next((size for size in BUCKETS if size >= sum(lengths)), None)
+        self._run(chunks, None)
+
+    def run_ahead(self, chunks: Sequence[Chunk]) -> None:
+        self._run(chunks, self._sampled)
+
+    @torch.inference_mode()
+    def start_sampling(self, draws: Sequence[Draw], vocabulary: int) -> Callable[[], list[int]]:
         with self._current():
-            if bucket and self._capturable and max(lengths) <= SHORT_CHUNK:
-                self._logits = self._run_padded(chunks, bucket)
-            else:
-                numbers, places = describe(chunks)
-                buffer = StepBuffer(places, len(numbers) - places[-1].start, self._device)
-                buffer.fill(numbers)
-                self._logits = self._replay(buffer.step)
+            self._sampled = sample_on_device(self._logits[:, :vocabulary], draws)
+            tokens = self._sampled.to("cpu", non_blocking=True)  # into pinned memory of its own
+            arrival = torch.cuda.current_stream().record_event() if self._on_gpu else None
+
+        def wait() -> list[int]:
+            if arrival is not None:
+                arrival.synchronize()
+            return tokens.tolist()
+
+        return wait
 
     def close(self) -> None:
         super().close()
@@ -132,14 +141,27 @@ class TritonBackend(Recorder[Step]):
         self._turns.clear()
         self._graphs = None
 
-    def _run_padded(self, chunks: Sequence[Chunk], bucket: int) -> Tensor:
+    @torch.no_grad()
+    def _run(self, chunks: Sequence[Chunk], sampled: Tensor | None) -> None:
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        bucket = next((size for size in BUCKETS if size >= sum(lengths)), None)
+        with self._current():
+            if bucket and self._capturable and max(lengths) <= SHORT_CHUNK:
+                self._logits = self._run_padded(chunks, bucket, sampled)
+            else:
+                numbers, places = describe(chunks)
+                buffer = StepBuffer(places, len(numbers) - places[-1].start, self._device)
+                buffer.fill(numbers, sampled)
+                self._logits = self._replay(buffer.step)
+
+    def _run_padded(self, chunks: Sequence[Chunk], bucket: int, sampled: Tensor | None) -> Tensor:
         numbers, places = describe(chunks, bucket, min(bucket, self.settings.max_outputs))
         if bucket in self._buckets:
             buffer, replay = self._buckets[bucket]
-            buffer.fill(numbers)
+            buffer.fill(numbers, sampled)
             return replay()
         buffer = StepBuffer(places, bucket * -(-self.settings.context // PAGE), self._device)
-        buffer.fill(numbers)
+        buffer.fill(numbers, sampled)
         replay = partial(self._replay, buffer.step)
         logits = replay()  # this compiles and loads the kernels, which a capture cannot do
         self._buckets[bucket] = buffer, self._graphs.capture(replay, logits) if self._graphs else replay

@@ -12,6 +12,7 @@ from torch import Tensor
 from qserve_core import Array
 
 from ..runner import PAGE, Chunk
+from ..torch.arithmetic import staged
 
 SHORT_CHUNK = 8  # the tokens of a chunk up to this long attend one by one, each split over its context
 SPAN = 128  # longer chunks attend in spans of this many tokens
@@ -71,6 +72,9 @@ class StepBuffer:
         self._numbers = torch.empty(places[-1].start + pages, dtype=torch.int32, device=device)
         self.step = Step(*(self._numbers[place] for place in places))
 
-    def fill(self, numbers: Array) -> None:
-        # CUDA has read memory that is not pinned by the time the call returns.
-        self._numbers[: len(numbers)].copy_(torch.from_numpy(numbers), non_blocking=True)
+    def fill(self, numbers: Array, sampled: Tensor | None) -> None:
+        """With `sampled`, the step's ids are places in it."""
+        self._numbers[: len(numbers)].copy_(staged(torch.from_numpy(numbers), self._numbers), non_blocking=True)
+        if sampled is not None:
+            ids = self.step.ids
+            ids.copy_(sampled.index_select(0, ids).clamp_(min=0))  # NOT_FINITE must not index the embedding

@@ -7,10 +7,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
 from qserve_core import Floats, QServeError
-from qserve_kernels.runner import NOT_FINITE, PAGE, Chunk, Draw
+from qserve_kernels.runner import NOT_FINITE, PAGE, Chunk, Draw, OverlappingRunner
 
 from ..options import Options
 from .logits import NotFiniteError, score
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from ..model.load import Model
 
 _PATIENCE = 0.005  # how long a thread waits for its turn before it looks at its own sequences again
+
+# A step that has been started: what it holds, its logits from before shaping, and a way to wait for its tokens
+_Started: TypeAlias = tuple[list[Sequence], list[Chunk], dict[Sequence, Floats], Callable[[], list[int]]]
 
 
 class Engine:
@@ -40,6 +44,8 @@ class Engine:
             stats=self.stats,
         )
         self._runner, self._vocabulary = model.runner, vocabulary
+        self._overlapping = model.runner if isinstance(model.runner, OverlappingRunner) else None
+        self._ahead: _Started | None = None  # the next step, if the device already has it
         self._arriving: deque[Sequence] = deque()
         self._leaving: deque[Sequence] = deque()
         self._live: dict[Sequence, None] = {}  # in order of arrival
@@ -103,10 +109,29 @@ class Engine:
             raise QServeError("the model has been closed")
         if self._arriving or self._leaving:
             self._take_mail()
-        sequences, chunks = self.scheduler.schedule()
-        if not chunks:
-            return
-        self._runner.run(chunks)
+        if self._ahead:
+            started, self._ahead = self._ahead, None
+        else:
+            sequences, chunks = self.scheduler.schedule()
+            if not chunks:
+                return
+            self._runner.run(chunks)
+            started = self._start_sampling(sequences, chunks)
+        sequences, chunks, unshaped, wait = started
+        if self._overlapping and (following := self.scheduler.schedule_ahead(sequences, chunks)):
+            self._overlapping.run_ahead(following[1])
+            self._ahead = self._start_sampling(*following)
+        sampled = iter(wait())
+        for sequence, chunk in zip(sequences, chunks):
+            self._changing = sequence
+            try:
+                self._advance(sequence, chunk, sampled, unshaped)
+            except QServeError as error:
+                self._finish(sequence, "error", error)
+        self._changing = None
+
+    def _start_sampling(self, sequences: list[Sequence], chunks: list[Chunk]) -> _Started:
+        """Ask for the tokens of the step that the runner has just been given."""
         self.stats.steps += 1
         draws: list[Draw] = []
         unshaped: dict[Sequence, Floats] = {}
@@ -120,14 +145,11 @@ class Engine:
                 draws += map(sequence.draw, range(len(sequence.tokens), after + 1))
             elif chunk.outputs:
                 draws += [*[GREEDY] * (chunk.outputs - 1), sequence.draw(after)]
-        sampled = iter(self._runner.sample(draws, self._vocabulary) if draws else ())
-        for sequence, chunk in zip(sequences, chunks):
-            self._changing = sequence
-            try:
-                self._advance(sequence, chunk, sampled, unshaped)
-            except QServeError as error:
-                self._finish(sequence, "error", error)
-        self._changing = None
+        if not draws:
+            return sequences, chunks, unshaped, list
+        if self._overlapping:
+            return sequences, chunks, unshaped, self._overlapping.start_sampling(draws, self._vocabulary)
+        return sequences, chunks, unshaped, partial(self._runner.sample, draws, self._vocabulary)
 
     def _take_mail(self) -> None:
         while self._arriving:
@@ -167,6 +189,10 @@ class Engine:
         self, sequence: Sequence, chunk: Chunk, sampled: Iterator[int], unshaped: dict[Sequence, Floats]
     ) -> None:
         picks = [next(sampled)] if chunk.outputs == 1 else [next(sampled) for _ in range(chunk.outputs)]
+        if sequence.finish_reason:
+            # It ended after this step was sent. The extra position lies in a page that the prefix cache was never
+            # offered, and whoever has that page next writes to it in a later step.
+            return
         if sequence.error:
             raise sequence.error
         tokens, stats = sequence.tokens, self.stats
@@ -206,10 +232,12 @@ class Engine:
         sequence.finish_reason = reason
         del self._live[sequence]
         self.stats.finished += 1
+        if not self.scheduler.running:
+            self._ahead = None  # nobody is left to want its tokens
 
     def _recover(self) -> None:
         """After Ctrl-C or a backend's failure nothing is known about the cache, so every sequence starts it again."""
-        broken, self._changing = self._changing, None
+        broken, self._changing, self._ahead = self._changing, None, None
         self._live = {sequence: None for sequence in self._live if not sequence.finish_reason}
         self.scheduler.restart(list(self._live))
         if broken and broken in self._live:

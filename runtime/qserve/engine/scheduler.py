@@ -14,7 +14,7 @@ from qserve_kernels.runner import PAGE, Chunk
 
 from .pages import PagePool, page_key
 from .sequence import Sequence
-from .speculation import MAX_BATCH, Lookup
+from .speculation import MAX_BATCH
 from .stats import Stats
 
 Step: TypeAlias = tuple[list[Sequence], list[Chunk]]
@@ -47,6 +47,31 @@ class Scheduler:
         if self._speculation and len(chunks) == decoding <= MAX_BATCH:
             self._add_drafts(sequences, chunks)
         return sequences, chunks
+
+    def schedule_ahead(self, sequences: list[Sequence], chunks: list[Chunk]) -> Step | None:
+        """The step after this unfinished one, for `run_ahead`, if both do nothing but decode.
+
+        Admitting, preempting, shaping and drafting all wait for the step's tokens, and so for `schedule`.
+        """
+        single = all(len(chunk.tokens) == chunk.outputs == 1 for chunk in chunks)  # so that chunk i has row i
+        if not single or self._admissible():
+            return None
+        live = [(row, sequence) for row, sequence in enumerate(sequences) if not sequence.finish_reason]
+        next_sequences, next_chunks = [], []
+        for row, sequence in live:
+            at = len(sequence.tokens)  # where the token that is on its way will go
+            if not sequence.prompt_length < at == chunks[row].start + 1:  # a first token is never kept waiting
+                return None
+            if at + 1 == sequence.end:
+                continue
+            # A guess comes too late for the unfinished step, but says that the next one is likely to have a draft.
+            if at + 1 < sequence.shaped_until or self._would_guess(sequence, len(live)):
+                return None
+            if at == len(sequence.pages) * PAGE and not (self.pool.free and self._grow(sequence)):
+                return None
+            next_sequences.append(sequence)
+            next_chunks.append(Chunk((row,), at, sequence.pages, 1))
+        return (next_sequences, next_chunks) if next_chunks else None
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the pages that a sequence has filled to the prefix cache."""
@@ -101,16 +126,21 @@ class Scheduler:
             chunks.append(Chunk(sequence.tokens[at : at + count], at, sequence.pages, rows))
             tokens, outputs = tokens - count, outputs - rows
 
-    def _admit(self) -> Sequence | None:
-        """Start the first waiting sequence, if there are pages for all of its tokens."""
+    def _admissible(self) -> tuple[int, list[int]] | None:
+        """The first waiting sequence's number of pages, and its cached ones, if there is room for all of its tokens."""
         if not self.waiting or len(self.running) >= self._seats:
             return None
         sequence = self.waiting[0]
         needed = -(-len(sequence.tokens) // PAGE)
         spare = min(len(self.running), self.pool.count // 16)  # or it would soon have to give way again
         cached = self._cached_prefix(sequence)
-        if needed - sum(map(self.pool.is_held, cached)) + spare > self.pool.free:
+        return (needed, cached) if needed - sum(map(self.pool.is_held, cached)) + spare <= self.pool.free else None
+
+    def _admit(self) -> Sequence | None:
+        """Start the first waiting sequence, if it fits."""
+        if not (room := self._admissible()):
             return None
+        sequence, (needed, cached) = self.waiting[0], room
         for page in cached:
             self.pool.share(page)
         sequence.pages.extend(cached + [self.pool.take() for _ in range(needed - len(cached))])
@@ -140,6 +170,9 @@ class Scheduler:
             keys.append(page_key(keys[-1], sequence.tokens[missing * PAGE : (missing + 1) * PAGE]))
         return keys[index + 1]
 
+    def _would_guess(self, sequence: Sequence, batch: int) -> bool:
+        return self._speculation and batch <= MAX_BATCH and bool(sequence.lookup.draft(sequence.tokens, 1, batch))
+
     def _add_drafts(self, sequences: list[Sequence], chunks: list[Chunk]) -> None:
         room = min(self._max_tokens, self._max_outputs) - len(chunks)
         for index, sequence in enumerate(sequences):
@@ -147,8 +180,8 @@ class Scheduler:
             if len(tokens) < sequence.shaped_until or len(tokens) == sequence.prompt_length:
                 continue
             reach = (len(pages) + bool(self.pool.free)) * PAGE  # a guess is never worth a preemption
-            lookup = sequence.lookup = sequence.lookup or Lookup()
-            if draft := lookup.draft(tokens, min(room, min(sequence.end - 1, reach) - len(tokens)), len(chunks)):
+            limit = min(room, min(sequence.end - 1, reach) - len(tokens))
+            if draft := sequence.lookup.draft(tokens, limit, len(chunks)):
                 if len(tokens) + len(draft) > len(pages) * PAGE:
                     pages.append(self.pool.take())
                 chunks[index] = Chunk([tokens[-1], *draft], sequence.computed, pages, len(draft) + 1)

@@ -68,7 +68,7 @@ class Sequence:
         self.arrived = time.monotonic()
         self.started = self.first_token = self.finished = 0.0
 
-        self.lookup: Lookup | None = None
+        self.lookup = Lookup()
         self.shaped_until = self.end if needs_shaping(sampling) else len(prompt) + sampling.min_tokens
         all_stops = eos_ids.union(sampling.stop_token_ids)
         self.shaper = Shaper(sampling, prompt, all_stops, constraint) if self.shaped_until > len(prompt) else None
