@@ -27,14 +27,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.stash[SUITE] = Suite(config)
     config.addinivalue_line("markers", "shapes(*names): the values of `shape`, unless --shape is given")
-    config.addinivalue_line("markers", "formats(*patterns): the values of `format_name`, unless --format is given")
+    config.addinivalue_line("markers", "variants(*patterns): the values of `format_name`, unless --format is given")
 
 
 def pytest_generate_tests(metafunc):
     option, marker = metafunc.config.getoption, metafunc.definition.get_closest_marker
     if shapes := marker("shapes"):
         metafunc.parametrize("shape", option("shape") or shapes.args)
-    if patterns := marker("formats"):
+    if patterns := marker("variants"):
         try:  # a part may name a format whose plugin is absent, and is then skipped
             own = [name for each in patterns.args for name in (formats([each]) if "*" in each else [each])]
             metafunc.parametrize("format_name", formats(option("format") or ()) or own)

@@ -12,7 +12,7 @@ import pytest
 from qserve.bench.figures import Figure, Row, table
 from qserve.bench.limits import limits
 from qserve.bench.peers import PeerProcess, running_peers
-from qserve.bench.shapes import formats, kept, random_checkpoint
+from qserve.bench.shapes import kept, random_checkpoint
 from qserve.bench.subjects import Ours
 from qserve.model.machine import usable_cores
 from qserve_core import QServeError
@@ -47,12 +47,13 @@ class Suite:
 
     def model(self, shape: str, format_name: str = Q4_K_M) -> Path:
         if shape == SMOLLM2:
+            if format_name != Q4_K_M:
+                pytest.skip("the real model is made in Q4_K_M only")
             return kept(self.cache / "smollm2-Q4_K_M", _write_smollm2)
         try:
-            formats([format_name])
-        except QServeError:
-            pytest.skip(f"no installed plugin writes {format_name}")
-        return random_checkpoint(shape, format_name, self.cache)
+            return random_checkpoint(shape, format_name, self.cache)
+        except QServeError as error:
+            pytest.skip(str(error))
 
     def options(self, **options: Any) -> dict[str, Any]:
         return {"device": "cpu", "threads": self.threads, **options}

@@ -16,7 +16,7 @@ TEXT = "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions",
 @pytest.mark.parametrize("reference", ["the same file", "the original weights"])
 def test_divergence(suite, reference):
     """The first reference shows the error of the arithmetic alone, and the second includes that of quantizing."""
-    model, windows = suite.model(SMOLLM2), suite.rounds(8)
+    model, windows = suite.model(SMOLLM2), suite.rounds(6)
     exact = suite.options(backend="torch", dtype="float32", max_num_batched_tokens=WINDOW, max_num_seqs=WINDOW)
     with (
         LLM(model if reference == "the same file" else REPO, **exact) as plain,

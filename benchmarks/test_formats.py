@@ -40,7 +40,7 @@ def report(suite, shape, format_name, yardstick):
 
 
 @pytest.mark.shapes("1b")
-@pytest.mark.formats(*GGUF, "gptq:4bit-g128-actorder", "exl2:4.0bpw-h6", "awq:4bit-g128")
+@pytest.mark.variants(*GGUF, "gptq:4bit-g128-actorder", "exl2:4.0bpw-h6", "awq:4bit-g128")
 def test_dense(suite, yardsticks, shape, format_name):
     report(suite, shape, format_name, yardsticks(shape))
 

@@ -22,13 +22,14 @@ WORKS = {Work(1, 512, 128): 400, Work(BATCH, 512, 128): 4500, Work(1, 8192, 128)
 
 @pytest.fixture(scope="module")
 def device(suite):
-    name = "cpu" if INTERPRETED else suite.gpu()
-    suite.describe_host(name)
-    return name
+    if INTERPRETED:
+        return "cpu"
+    suite.describe_host(suite.gpu())
+    return suite.gpu()
 
 
 @pytest.mark.shapes("8b")
-@pytest.mark.formats("gptq:4bit-g128", "gptq:4bit-g128-actorder", "exl2:4.0bpw-h6", "awq:4bit-g128", Q4_K_M)
+@pytest.mark.variants("gptq:4bit-g128", "gptq:4bit-g128-actorder", "exl2:4.0bpw-h6", "awq:4bit-g128", Q4_K_M)
 def test_card(suite, device, shape, format_name):
     with suite.ours(suite.model(shape, format_name), backend="triton", device=device, max_num_seqs=BATCH) as ours:
         for work, target in ({Work(BATCH, 2, 1): None} if INTERPRETED else WORKS).items():

@@ -19,7 +19,7 @@ def clock():
 
 
 @pytest.mark.shapes("135m")
-@pytest.mark.formats("*")
+@pytest.mark.variants("*")
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("work", WORKS)
 @pytest.mark.benchmark(timer=clock)

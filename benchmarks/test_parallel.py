@@ -11,7 +11,7 @@ WHOLE, SPLIT = {"threads": 2}, {"threads": 1, "tensor_parallel_size": 2}
 
 
 @pytest.mark.shapes("1b")
-@pytest.mark.formats(Q4_K_M)
+@pytest.mark.variants(Q4_K_M)
 def test_two_ranks(suite, shape, format_name):
     model, names = suite.model(shape, format_name), {"model": shape, "format": format_name}
     with suite.ours(model, **WHOLE) as whole, suite.ours(model, **SPLIT) as split:

@@ -6,7 +6,7 @@ from qserve.bench.speed import Work, compare
 
 
 @pytest.mark.shapes("135m")
-@pytest.mark.formats("*")
+@pytest.mark.variants("*")
 def test_declared(suite, shape, format_name):
     model = suite.model(shape, format_name)
     with suite.ours(model, device="auto") as ours, suite.peers(ours, 1, 256) as peers:

@@ -21,7 +21,7 @@ def test_help(suite):
 
 
 @pytest.mark.shapes("1b")
-@pytest.mark.formats(Q4_K_M, "gguf:IQ2_M", "gptq:4bit-g128-actorder", "exl2:4.0bpw-h6")
+@pytest.mark.variants(Q4_K_M, "gguf:IQ2_M", "gptq:4bit-g128-actorder", "exl2:4.0bpw-h6")
 def test_launch(suite, shape, format_name):
     model, options = suite.model(shape, format_name), suite.options()
     with suite.ours(model) as ours:  # which also warms the caches

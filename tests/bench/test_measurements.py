@@ -99,7 +99,7 @@ def test_table():
 def test_probes_do_the_work_that_they_count(isa):
     arena = Arena()
     data = arena.copy(np.random.default_rng(0).integers(16, size=probes.ITEM_BYTES), np.uint8)
-    arguments, out = address(arena.records([[data]])), arena.zeros((1024,), np.int32)
+    arguments, out = address(arena.records([[data]])), arena.zeros((probes.SCRATCH_BYTES // 4,), np.int32)
     as_function(isa, probes.read, streams=4, ahead=2048)(arguments, 0, address(out))
     assert (out[:16] == data.view(np.int32).reshape(-1, 16).sum(0, np.int32)).all()
     as_function(isa, probes.multiply)(arguments, 0, address(out))
@@ -110,6 +110,13 @@ def test_probes_do_the_work_that_they_count(isa):
 def test_formats_by_pattern():
     assert shapes.formats(["gptq", "gguf:Q?_K", "gptq"]) == ["gptq:4bit-g128-actorder", "gguf:Q2_K", "gguf:Q6_K"]
     assert "awq:4bit-g128" in shapes.formats(["*"])  # an outsider's plugin
+
+
+def test_a_writer_without_experts_does_not_pass_for_one(tmp_path, monkeypatch):
+    monkeypatch.setitem(shapes.SHAPES, "moe", shapes.SHAPES["tiny"] | {"num_local_experts": 4})
+    assert shapes.random_checkpoint("moe", "gguf:Q4_0", tmp_path).is_file()
+    with pytest.raises(QServeError, match="makes no experts"):
+        shapes.random_checkpoint("moe", "fp16:float16", tmp_path)
 
 
 def test_an_interrupted_writer_leaves_nothing_and_a_finished_one_runs_once(tmp_path):

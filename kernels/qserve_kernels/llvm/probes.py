@@ -20,6 +20,7 @@ from .scheduler import Pool, Stage, program
 ITEM_BYTES = 1 << 20
 STREAMS, LEADS = (1, 2, 4), (0, 2048, 8192)  # the best pair differs from CPU to CPU
 QUADS = 64  # of columns in one tile of products
+RESULT_BYTES, SCRATCH_BYTES = 4096, 16384
 TILES = 1024  # in an item
 ITEMS_PER_THREAD = 128
 
@@ -38,7 +39,10 @@ def read(arguments: V, item: V, scratch: V, *, streams: int, ahead: int) -> None
 
 def multiply(arguments: V, item: V, scratch: V, *, isa: Isa) -> None:
     """Kernel: multiply 4-bit codes that need no unpacking and stay in the nearest cache."""
-    data = load(arguments)
+    # Operands lie right after the results, since distant addresses can evict each other from that cache.
+    data = scratch + RESULT_BYTES
+    for at in loop(0, QUADS * 4 * isa.strip, LINE):
+        store(data + at, load(load(arguments) + at, I8, LINE))
 
     def codes(quad: int, digit: int) -> V:
         return load(data + quad * 4 * isa.strip, I8, 4 * isa.strip)
@@ -60,7 +64,7 @@ class Probes:
         arena = self._recording.arena
         memory = arena.zeros((nbytes // ITEM_BYTES, ITEM_BYTES))
         memory[:] = np.random.default_rng(0).integers(16, size=ITEM_BYTES, dtype=np.uint8)
-        self._pool = Pool(isa, arena, threads, 4096, 1)
+        self._pool = Pool(isa, arena, threads, SCRATCH_BYTES, 1)
         self._bytes, items = memory.nbytes, ITEMS_PER_THREAD * threads
         self._operations = 2 * items * TILES * 4 * QUADS * isa.strip * isa.tile
         self._multiply = self._program(multiply, memory, items)

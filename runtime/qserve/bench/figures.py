@@ -66,7 +66,8 @@ def percentiles(name: str, times: Iterable[float]) -> Row:
 
 def table(rows: Sequence[Row]) -> list[str]:
     """Lines of Markdown, with every column that some row fills."""
-    columns = list(dict.fromkeys(name for row in rows for name, cell in row.items() if cell is not None))
+    names = dict.fromkeys(name for row in (max(rows, key=len), *rows) for name in row)  # the fullest sets the order
+    columns = [name for name in names if any(row.get(name) is not None for row in rows)]
     cells = [columns, *([_cell(row.get(name)) for name in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     cells.insert(1, ["-" * width for width in widths])

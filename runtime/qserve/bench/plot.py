@@ -47,7 +47,14 @@ def draw(surveys: Sequence[Survey], path: Path) -> None:
 
 def _style(program: str, colour: str, markers: dict[str, str]) -> dict[str, Any]:
     fill = "full" if program == OURS else "none"
-    return {"color": colour, "marker": markers[program], "fillstyle": fill, "linestyle": "", "markersize": 7}
+    return {
+        "color": colour,
+        "marker": markers[program],
+        "fillstyle": fill,
+        "linestyle": "",
+        "markersize": 7,
+        "clip_on": False,
+    }
 
 
 def _points(panel: Any, survey: Survey, column: str, colour: str, markers: dict[str, str]) -> None:

@@ -68,7 +68,16 @@ def kept(folder: Path, write: Callable[[Path], Path]) -> Path:
 
 
 def random_checkpoint(shape: str, format_name: str, cache: Path) -> Path:
-    config, writer = SHAPES[shape], _writers()[format_name]
+    from ..model.spec import build_spec
+    from ..source import open_source
+
+    def write(folder: Path) -> Path:
+        path = _writers()[formats([format_name])[0]](config, folder)
+        if "num_local_experts" in config and not build_spec(open_source(path).loader.config()).experts:
+            raise QServeError(f"the writer of {format_name} makes no experts, which the shape {shape} has")
+        return path
+
+    config = SHAPES[shape]
     version = installed_plugins().plugin(format_name.partition(":")[0]).version
     key = zlib.crc32(json.dumps([config, version]).encode())
-    return kept(cache / f"{shape}-{format_name.replace(':', '-')}-{key:08x}", lambda folder: writer(config, folder))
+    return kept(cache / f"{shape}-{format_name.replace(':', '-')}-{key:08x}", write)

@@ -151,7 +151,8 @@ def _print(surveys: list[Survey]) -> None:
     from ..bench.figures import table
 
     for rows in (
-        [{"model": survey.model} | survey.host | survey.summary for survey in surveys],
+        [{"model": survey.model} | survey.host for survey in surveys],
+        [{"model": survey.model} | survey.summary for survey in surveys if survey.summary],
         [{"model": survey.model} | row for survey in surveys for row in survey.speeds],
         [{"model": survey.model} | row for survey in surveys for row in survey.peers],
     ):
