@@ -115,7 +115,7 @@ def test_a_script_needs_no_guard_keeps_its_plugins_and_survives_ctrl_c(tmp_path)
 
 
 def test_a_rank_that_cannot_start_is_named(monkeypatch):
-    monkeypatch.setenv("PYTHONHOME", os.devnull)
+    monkeypatch.setattr(sys, "executable", "false")
     with pytest.raises(QServeError, match="rank 1 has died while starting"):
         LLM(MODEL, tensor_parallel_size=2)
 

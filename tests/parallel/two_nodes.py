@@ -43,7 +43,7 @@ with contextlib.ExitStack() as stack:
     request = {"prompt": greedy["prompt"], "max_tokens": len(greedy["ids"]), "temperature": 0}
     assert server.json("/v1/completions", request)["choices"][0]["text"] == greedy["text"]
     ranks = [psutil.Process(node.pid).children()[0] for node in nodes]
-    assert "192.0.2.1" in {each.raddr.ip for each in ranks[1].net_connections() if each.raddr}
+    assert "192.0.2.2" in {each.raddr.ip for each in ranks[0].net_connections() if each.raddr}
     ranks[victim].kill()
     logs = [node.communicate(timeout=30)[1] for node in nodes]
     assert f"rank {victim} has died" in logs[1 - victim], logs

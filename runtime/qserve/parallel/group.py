@@ -36,7 +36,7 @@ class Group:
         self.store, self.shard = store, Shard(assigned.rank, assigned.ranks)
         self.seat = Seat(assigned.local_rank, assigned.local_ranks)
         self.on_end: list[Callable[[], object]] = []  # called from another thread, last first
-        with _joining():
+        with _joining(check_peers):
             self._await_peers(check_peers)
             self.mesh, beats = (
                 Mesh(dist.PrefixStore(name, store), assigned.rank, assigned.ranks, address, CONNECTION)
@@ -94,8 +94,10 @@ def _own_address() -> str | None:
 
 
 @contextmanager
-def _joining() -> Iterator[None]:
+def _joining(check_peers: Callable[[], None] = lambda: None) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError) as error:
-        raise QServeError(f"the ranks cannot reach each other: {str(error).splitlines()[0]}") from None
+        check_peers()
+        cause = str(error).partition("\n")[0]
+        raise QServeError(f"the ranks cannot reach each other: {cause}") from None
