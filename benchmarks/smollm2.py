@@ -14,6 +14,8 @@ from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 
+from qserve_gguf.synthetic import add_settings
+
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -39,17 +41,7 @@ def add_model(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_license("apache-2.0")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(head_dim)
-    writer.add_value_length(head_dim)
-    writer.add_rope_dimension_count(head_dim)
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    add_settings(writer, config | {"head_dim": head_dim, "num_local_experts": 0})
     writer.add_vocab_size(config["vocab_size"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])

@@ -39,7 +39,7 @@ def write_random(recipe: str, config: Mapping[str, Any], folder: Path) -> Path:
     path, tensors = folder / f"random-{recipe}.gguf", list(_tensors(recipe, config))
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{recipe}"])
-    _add_settings(writer, config)
+    add_settings(writer, config)
     _add_tokenizer(writer, config["vocab_size"])
     for module, shape, name in tensors:
         kind = gguf.GGMLQuantizationType[name]
@@ -57,7 +57,7 @@ def write_random(recipe: str, config: Mapping[str, Any], folder: Path) -> Path:
     return path
 
 
-def _add_settings(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
+def add_settings(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
