@@ -28,6 +28,10 @@ def at_least(figure: Figure | None, target: float) -> Row:
     )
 
 
+def under(what: str, seconds: Figure, target: float) -> Row:
+    return {"what": what, "seconds": seconds, "target": target, "met": seconds.value <= target}
+
+
 def decode_target(row: Row, ratio: float) -> Row:
     """Decoding cannot pass the memory's bandwidth, so nearly all of that is as good as the ratio."""
     against = row.get(f"against {LLAMA_CPP}")

@@ -8,11 +8,13 @@ import os
 import pytest
 import torch
 
+from over_http import report_streaming, serving
 from qserve.bench.figures import Figure
 from qserve.bench.limits import graph_seconds
 from qserve.bench.shapes import SHAPES
 from qserve.bench.speed import Work, compare
-from suite import Q4_K_M
+from qserve.bench.startup import first_token_seconds
+from suite import Q4_K_M, under
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 BATCH, PROMPT = (2, 20) if INTERPRETED else (32, 2048)
@@ -39,6 +41,25 @@ def test_card(suite, device, shape, format_name):
             judged = (shape, format_name) == ("8b", "gptq:4bit-g128")
             suite.add("GPU", row | {"target on an H100": target if judged else None})
     del ours
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.shapes("8b")
+@pytest.mark.variants("gptq:4bit-g128")
+def test_launch(suite, device, shape, format_name):
+    model, options = suite.model(shape, format_name), suite.options(backend="triton", device=device)
+    _, *warm = (first_token_seconds(model, options) for _ in range(1 + suite.rounds(3)))
+    suite.add("Start-up", under(f"first token on the GPU, {shape} {format_name}, warm", Figure.of(warm), 6.0))
+
+
+@pytest.mark.shapes("8b")
+@pytest.mark.variants("gptq:4bit-g128")
+def test_streaming(suite, device, shape, format_name):
+    options = {"backend": "triton", "device": device, "kv_cache_memory_bytes": 4 << 30}  # two copies share the card
+    with serving(suite, suite.model(shape, format_name), **options) as served:
+        for load in [(1, 1, 1)] if INTERPRETED else [(1, 512, 128), (BATCH, 512, 128)]:
+            report_streaming(suite, shape, served, load, 5, {})
+    del served
     torch.cuda.empty_cache()
 
 

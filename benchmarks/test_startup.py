@@ -7,13 +7,9 @@ from qserve.bench.startup import first_token_seconds, help_seconds, peak_anonymo
 from qserve.model.placement import kv_bytes_per_token
 from qserve.model.spec import build_spec
 from qserve_kernels.runner import PAGE
-from suite import Q4_K_M
+from suite import Q4_K_M, under
 
 PROMPT = 8 * PAGE  # more than a step holds, so that every buffer is touched
-
-
-def under(what, seconds, target):
-    return {"what": what, "seconds": seconds, "target": target, "met": seconds.value <= target}
 
 
 def test_help(suite):
