@@ -33,6 +33,15 @@ class Quantized(NamedTuple):
     def values(self) -> Tensor:
         return (self.codes.float() - 8) * self.scales.repeat_interleave(GROUP, 1)
 
+    def as_gptq(self) -> dict[str, Tensor]:
+        rows, columns = self.codes.shape
+        words = (self.codes[:, ::2] | self.codes[:, 1::2] << 4).view(torch.int32)
+        return {
+            "qweight": words.T.contiguous(),
+            "qzeros": words.new_full((columns // GROUP, rows // 8), 0x77777777),  # they are stored one too low
+            "scales": self.scales.T.contiguous(),
+        }
+
 
 def qserve(weight: Quantized, card: Card) -> Multiply:
     (rows, columns), (codes, scales) = weight.codes.shape, (tensor.cpu().numpy() for tensor in weight)
@@ -69,13 +78,7 @@ def exllamav2(weight: Quantized, card: Card) -> Multiply:
     from exllamav2 import ext
 
     rows, columns = weight.codes.shape
-    words = (weight.codes[:, ::2] | weight.codes[:, 1::2] << 4).view(torch.int32)
-    tensors = {  # GPTQ's, whose stored zero points are one too low
-        "qweight": words.T.contiguous(),
-        "qzeros": words.new_full((columns // GROUP, rows // 8), 0x77777777),
-        "scales": weight.scales.T.contiguous(),
-    }
-    scratch = weight.scales.new_empty(rows * columns)
+    tensors, scratch = weight.as_gptq(), weight.scales.new_empty(rows * columns)
     handle = ext.make_q_matrix(tensors, scratch)
 
     def multiply(x: Tensor, pointed_to: object = (tensors, scratch)) -> Tensor:
@@ -86,9 +89,20 @@ def exllamav2(weight: Quantized, card: Card) -> Multiply:
     return multiply
 
 
+def humming(weight: Quantized, card: Card) -> Multiply:
+    from humming.layer import HummingLayer
+
+    config = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True}
+    layer = HummingLayer(*weight.codes.shape, config, torch_dtype=torch.float16).to(card.device)
+    layer.load_from_tensors(weight.as_gptq())
+    layer.transform()
+    return layer
+
+
 CONTENDERS = {  # and the dtype of their inputs
     "qserve": (qserve, torch.float16),
     "cuBLAS float16": (cublas, torch.float16),
     "torch int4": (torch_int4, torch.bfloat16),
     "exllamav2": (exllamav2, torch.float16),
+    "humming-kernels": (humming, torch.float16),
 }

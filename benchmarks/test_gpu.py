@@ -115,7 +115,7 @@ def test_multiplies(suite, device, shape):
     for name in list(CONTENDERS)[1:]:
         try:
             peers[name] = multiply_seconds(*CONTENDERS[name], *settings)
-        except (ImportError, OSError, RuntimeError, ValueError) as error:
+        except (AssertionError, ImportError, OSError, RuntimeError, ValueError) as error:
             suite.add("Peers", {"peer": f"{name}, multiplies", "skipped": str(error).partition("\n")[0]})
     for (matrix, tokens), seconds in ours.items():
         row = {"model": shape, "matrix": matrix, "tokens": tokens, "µs": seconds * 1e6}
