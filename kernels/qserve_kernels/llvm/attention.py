@@ -156,7 +156,8 @@ def attend_span(
     weights = scratch + isa.queries * heads.partial_bytes
 
     def position_of(row: V | int) -> V:
-        return (position.like(row) + first_row) // heads.share + position
+        own: V = position + (first_row + row) // heads.share
+        return own
 
     def page_at(at: V) -> V:
         return _head_in_page(layer, batch, heads, pages, at // PAGE, head)

@@ -24,7 +24,7 @@ from .recording import Extent, Recording, Rows
 from .rowwise import NormFields
 from .scheduler import Task
 
-ITEM_BYTES = 131072  # of weights in one work item
+ITEM_BYTES = 32768  # of weights in one work item
 ITEMS_PER_THREAD = 8  # at least, where the matrix has that many strips
 
 

@@ -5,7 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
-from .emit import F32, I32, LANES, V, Var, const, fields, floats, lane_numbers, load, loop, store_first, when
+from .emit import (
+    F32,
+    I32,
+    LANES,
+    LINE,
+    V,
+    Var,
+    const,
+    fields,
+    floats,
+    lane_numbers,
+    load,
+    loop,
+    prefetch,
+    store_first,
+    when,
+)
 from .functions import soft_cap
 from .scheduler import F
 
@@ -33,6 +49,8 @@ def normalize(row: V, columns: V, norm: NormFields[V], write: Callable[[V, V], N
         return floats(row + column * 4) - mean.get()
 
     with when(norm.weight > 0):
+        for at in loop(0, columns * 4, LINE):  # nothing has read them since the last step
+            prefetch(norm.weight + at)
         variance = _mean(columns, lambda column: centered(column) * centered(column))
         factor = const(1.0, F32) / (variance + norm.epsilon.as_float()).math("sqrt")
         for column in loop(0, columns, LANES):

@@ -162,13 +162,17 @@ class _Replay:
 
         for _ in while_(lambda: turn.get() < self.threads):
             own, cursor = turn.get().eq(0), self.cursor((self.me + turn.get()) % self.threads)
-            any_left = remains(atomic_load(cursor))
-            with when(any_left):
-                ticket = atomic_add(cursor, own.where(const(1), -(1 << 32)))
-                with when(remains(ticket)):  # the stage cannot close while this item is uncounted
-                    self.run(own.where(ticket & _NEXT, (ticket >> 32) - 1))
-                    done.add(1)
-            turn.add(any_left.where(const(0), 1))
+            seen = atomic_load(cursor)
+            with when(remains(seen)):
+                # An atomic stalls the stream of weights, so the owner takes many items at first and fewer later.
+                taken = own.where((((seen >> 32) - (seen & _NEXT)) // 4).max(1), 1)
+                ticket = atomic_add(cursor, own.where(taken, -(1 << 32)))
+                with when(remains(ticket)):  # the stage cannot close while these items are uncounted
+                    first = own.where(ticket & _NEXT, (ticket >> 32) - 1)
+                    for item in loop(first, (first + taken).min(ticket >> 32)):
+                        self.run(item)
+                        done.add(1)
+            turn.add(remains(seen).where(const(0), 1))
         return done.get()
 
     def report(self, done: V) -> None:
