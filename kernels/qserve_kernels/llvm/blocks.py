@@ -33,7 +33,7 @@ class StagedBlock:
         self.isa, self.scheme, self.at = isa, scheme, at
 
     def factor_address(self, group: V | int, which: int) -> V:
-        return self.at + (group * (1 + self.scheme.offsets) + which) * (4 * self.isa.strip)
+        return self.at + (group + which * self.scheme.groups) * (4 * self.isa.strip)
 
     def codes_address(self, unit: V, quad: int, digit: int) -> V:
         isa, digits = self.isa, len(self.isa.digits(self.scheme.largest))
@@ -48,19 +48,22 @@ class StagedBlock:
 
 
 class PackedBlock:
-    """A block as `Layout` lays it out. Two-level factors are multiplied out at once, into `staged`."""
+    """A block as `Layout` lays it out. Two-level factors are unpacked at once, into `staged`."""
 
     def __init__(self, isa: Isa, encoding: Encoding, at: V, scratch: V) -> None:
         self.isa, self.encoding, self.layout, self.at = isa, encoding, Layout(encoding), at
         self.scheme = self.layout.scheme(isa)
         self.staged = StagedBlock(isa, self.scheme, scratch)
+        groups = self.layout.groups
         if encoding.block:
-            for which in range(1 + self.scheme.offsets):
-                first = self._first_level(0, which)
-                for group in range(self.layout.groups):
-                    store(
-                        self.staged.factor_address(group, which), first * self._sub(which * self.layout.groups + group)
-                    )
+            scale = self._first_level(0, 0)
+            for group in range(groups):
+                store(self.staged.factor_address(group, 0), scale * self._sub(group).to(F32))
+        if self.scheme.paired:
+            store(self.staged.factor_address(0, 1), self._first_level(0, 1))
+            for pair in range(groups // 2):
+                low, high = (self._sub(groups + 2 * pair + half) for half in (0, 1))
+                store(self.staged.factor_address(1 + pair, 1), low | high << 16)
 
     def factor(self, group: V | int, which: int) -> V:
         return self.staged.factor(group, which) if self.encoding.block else self._first_level(group, which)
@@ -75,7 +78,13 @@ class PackedBlock:
         group = (unit * UNIT + quad * 4) // self.encoding.group
         words, scale = self._bits(unit, quad, 0, 255).view(I32), self.factor(group, 0)
         columns = [((words >> 8 * byte & 255) - self.layout.center).to(F32) * scale for byte in range(4)]
-        return [column - self.factor(group, 1) for column in columns] if self.scheme.offsets else columns
+        return [column - self._offset(group) for column in columns] if self.scheme.offsets else columns
+
+    def _offset(self, group: V) -> V:
+        if not self.scheme.paired:
+            return self.factor(group, 1)
+        sub = self.factor(group // 2 + 1, 1).view(I32) >> (group % 2 * 16).to(I32) & 0xFFFF
+        return sub.to(F32) * self.factor(0, 1)
 
     def _bits(self, unit: V, quad: int, low: int, mask: int) -> V:
         """(code >> low) & mask, for each byte."""
@@ -110,5 +119,5 @@ class PackedBlock:
         if position + bits > 32:
             value |= load(at + 4 * rows, I32, rows) << 32 - position
         if self.scheme.offsets:
-            return (value & (1 << bits) - 1).to(F32)
-        return (value << 32 - bits).signed_shift(32 - bits).to(F32)
+            return value & (1 << bits) - 1
+        return (value << 32 - bits).signed_shift(32 - bits)

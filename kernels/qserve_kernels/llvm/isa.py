@@ -78,6 +78,12 @@ class Isa:
                     ]
         return [join(row) for row in totals]
 
+    def word_dots(self, weights: V, acts: V) -> V:
+        """Each row's pair of int16 times one pair, as int32. LLVM finds the instruction for it."""
+        x = acts.splat(self.lanes).view(I16).to(I32)
+        products = [part.view(I16).to(I32) * x for part in weights.split(self.lanes)]
+        return join([p.shuffle(range(0, p.lanes, 2)) + p.shuffle(range(1, p.lanes, 2)) for p in products])
+
     def pair_dots(self, totals: V, weights: V, acts: V) -> V:
         """totals + each row's pair of bfloat16 weights times one pair of activations. Pairs are held in int32."""
         x = acts.splat(self.lanes)

@@ -19,7 +19,7 @@ import numpy as np
 
 from qserve_core import Encoding, FloatName, Plain
 
-from ..columns import UNIT
+from ..columns import BLOCK, UNIT
 from .isa import Isa
 
 QUADS = UNIT // 4
@@ -60,7 +60,7 @@ class Scheme:
     """How activations meet a block. Encodings with the same scheme share kernels, once they are unpacked.
 
     A token's record for a block holds its int8 values, their float32 step, and one number for each group: the
-    negated sum of the values, as a float if there are offsets, and otherwise as an int32 times the codes' center.
+    negated sum of the values, as an int32 times the codes' center, or with offsets as a float, or if `paired` an int16.
     With no groups it holds the values, as floats.
     """
 
@@ -75,12 +75,22 @@ class Scheme:
         return self.block // self.group
 
     @property
+    def paired(self) -> bool:
+        """Whether sub-offsets meet the groups' sums as pairs of int16, which halves their multiplies."""
+        return self.offsets and self.block == BLOCK
+
+    @property
     def record_bytes(self) -> int:
-        return self.block + 4 + 4 * self.groups if self.group else np.dtype(self.floats).itemsize * self.block
+        if not self.group:
+            return np.dtype(self.floats).itemsize * self.block
+        return self.block + 4 + (2 if self.paired else 4) * self.groups
 
     def factor_bytes(self, isa: Isa) -> int:
-        """Of an unpacked block's float32 scales and offsets, which its codes follow at a byte for each digit."""
-        return self.groups * (1 + self.offsets) * 4 * isa.strip
+        """Of an unpacked block's float32 scales and then offsets, which its codes follow at a byte for each digit.
+
+        Paired offsets are the first-level offset and then the pairs.
+        """
+        return (self.groups + (1 + self.groups // 2 if self.paired else self.groups * self.offsets)) * 4 * isa.strip
 
     def staged_bytes(self, isa: Isa) -> int:
         if not self.group:

@@ -12,7 +12,25 @@ from qserve_core import Encoding, Plain
 
 from ..columns import UNIT
 from .blocks import PackedBlock, StagedBlock, counted, plain_column
-from .emit import F32, I8, I32, LANES, LINE, V, Var, assembly, const, floats, join, load, loop, prefetch, store
+from .emit import (
+    F32,
+    I8,
+    I16,
+    I32,
+    LANES,
+    LINE,
+    V,
+    Var,
+    assembly,
+    const,
+    floats,
+    join,
+    load,
+    loop,
+    prefetch,
+    size_of,
+    store,
+)
 from .functions import ROUNDER, ROUNDER_BITS, narrowed
 from .isa import Isa
 from .layout import PAIRS, QUADS, Layout, Scheme, block_shape
@@ -38,7 +56,8 @@ def quantize(values: V, blocks: V, out: V, stride: V, center: V, *, scheme: Sche
             ]
             store(record + first, join([part.to(I8) for part in codes]))
             total = functools.reduce(lambda a, b: a + b, codes).sum() * -1
-            store(record + scheme.block + 4 + group * 4, total.to(F32) if scheme.offsets else total * center.to(I32))
+            total = total.to(I16 if scheme.paired else F32) if scheme.offsets else total * center.to(I32)
+            store(record + scheme.block + 4 + group * size_of(total.kind), total)
 
 
 def _integer_products(block: PackedBlock | StagedBlock, records: list[V], on_quad: Callable[[V, int], None]) -> list[V]:
@@ -63,12 +82,19 @@ def _integer_products(block: PackedBlock | StagedBlock, records: list[V], on_qua
             sums = [load(record + scheme.block + 4 + group * 4, I32) for record in records]
             starts = [const(0, I32)] * len(records) if scheme.offsets else sums
             products = isa.dots(codes, acts, starts, quads, scheme.largest)
-            scale, offset = block.factor(group, 0), block.factor(group, 1) if scheme.offsets else None
+            scale = block.factor(group, 0)
+            offset = block.factor(group, 1) if scheme.offsets and not scheme.paired else None
             for total, product, negated in zip(totals, products, sums):
                 value = product.to(F32).fma(scale, total.get())
                 total.set(offset.fma(negated.view(F32), value) if offset else value)
             assembly()
-    return [total.get() for total in totals]
+    if not scheme.paired:
+        return [total.get() for total in totals]
+    subs = [Var(const(0, I32, isa.strip)) for _ in records]
+    for pair in loop(0, scheme.groups // 2):
+        for sub, record in zip(subs, records):
+            sub.add(isa.word_dots(block.factor(pair + 1, 1), load(record + scheme.block + 4 + pair * 4, I32)))
+    return [sub.get().to(F32).fma(block.factor(0, 1), total.get()) for sub, total in zip(subs, totals)]
 
 
 def _float_products(
