@@ -1,6 +1,7 @@
 """`qserve bench`, and the suite in benchmarks/."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -123,7 +124,9 @@ def test_the_suite_collects_and_runs_a_case(tmp_path):
     )
     choice = "--shape=tiny", "--rounds=2", "-k", "matrix and exl2 and llvm and batch16", "--benchmark-save=baseline"
     command = [sys.executable, "-m", "pytest", "benchmarks", "-p", "no:cacheprovider", *folders, *choice]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # pytest-benchmark times nothing if it takes itself for a worker of pytest-xdist.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
     (case,) = json.loads(next(tmp_path.glob("*/*baseline.json")).read_text())["benchmarks"]
     assert (case["stats"]["rounds"], case["extra_info"]["tokens"]) == (2, 32) and case["stats"]["min"] > 0

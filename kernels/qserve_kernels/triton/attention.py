@@ -33,7 +33,8 @@ def _merge(
     top, mass = tl.full((PADDED_GROUP, 1), LOWEST, tl.float32), tl.zeros((PADDED_GROUP, 1), tl.float32)
     for first in range(0, splits, 4):
         for i in tl.static_range(4):  # so that several splits' loads are under way at once
-            at, live = (first + i) * GROUP + heads, (heads < GROUP) & (first + i < splits)
+            at = (first + i) * GROUP + heads
+            live = (heads < GROUP) & (at < splits * GROUP)
             part = tl.load(partial_ptr + at * PADDED_DIM + dims, live, 0.0, cache_modifier=".cg")
             part_top = tl.load(stats_ptr + 2 * at, live, LOWEST, cache_modifier=".cg")
             part_mass = tl.load(stats_ptr + 2 * at + 1, live, 0.0, cache_modifier=".cg")

@@ -106,7 +106,7 @@ def _load_heads(
 def _store_heads(cache: Cache, slot: tl.tensor, SIDE: tl.constexpr, loaded: tl.tuple) -> None:
     x, heads, dims, live = loaded
     ptr = address(cache, slot // PAGE, SIDE, heads, slot % PAGE) + dims
-    tl.store(ptr, _encode(cache, x, ptr.dtype.element_ty), live & (slot >= 0))
+    tl.store(ptr, _encode(cache, x, ptr.dtype.element_ty), tl.where(live, slot, -1) >= 0)
 
 
 @triton.jit
