@@ -57,9 +57,9 @@ def apply(linear, x):
 @pytest.mark.parametrize("name", KINDS)
 def test_a_product_is_exact_but_for_rounding_activations_to_int8(isa, name):
     rng, encoding = np.random.default_rng(0), ENCODINGS[name]
-    linear, x = random_linear(rng, 37, [(encoding, 768)], bias=True), rng.standard_normal((30, 768), np.float32)
+    linear, x = random_linear(rng, 37, [(encoding, 768)], bias=True), rng.standard_normal((100, 768), np.float32)
     x[0] = np.abs(x[0]).max()  # the largest sums, which must not overflow 16 bits on their way
-    tokens = [*range(5 * isa.tile), 0]  # staged, and then packed
+    tokens = [*range(max(isa.packed_tiles) * isa.tile + 2), 0]  # staged, and then packed
     got = run_op(ROUNDED, lambda ops, x: ops.linear(x, [linear]), [x], [[chunk(tokens[:-1])], [chunk([0])]])
     assert_close(got, apply(linear, to_int8(x, encoding.block or max(encoding.group, 32)))[tokens], 2e-5)
 

@@ -33,7 +33,8 @@ class Isa:
     shuffle: str = ""  # the intrinsic that looks bytes up in a table of 16
     pause: str = ""
     halves: bool = True  # whether it converts float16
-    packed_tiles: int = 1  # of tokens, up to which unpacking again for each costs less than staging
+    # Tiles of tokens up to which unpacking again for each beats staging: in general, and for one-level codes.
+    packed_tiles: tuple[int, int] = (1, 1)
     pair_dot: str = ""  # the intrinsic that multiplies pairs of bfloat16
 
     def digits(self, largest: int) -> list[tuple[int, int]]:
@@ -116,7 +117,7 @@ _VNNI = "llvm.x86.avx512.vpdpbusd"
 _SHUFFLE_512 = "llvm.x86.avx512.pshuf.b.512"
 _NEON = "llvm.aarch64.neon.{}.v4i32.v16i8"
 _PAIR_DOT = "llvm.x86.avx512bf16.dpbf16ps.512"
-_WIDE = Isa("avx512", _AVX512, 16, 32, 6, 12, 8192, f"{_VNNI}.512", 255, _SHUFFLE_512, "pause", packed_tiles=4)
+_WIDE = Isa("avx512", _AVX512, 16, 32, 6, 12, 8192, f"{_VNNI}.512", 255, _SHUFFLE_512, "pause", packed_tiles=(4, 16))
 
 # Best first.
 ISAS = {

@@ -192,7 +192,10 @@ class Multiplier:
         """Up to how many tokens a product reads the weights as they are, without staging them."""
         if self._exact and isinstance(encoding, Encoding):
             return 0
-        return sys.maxsize if self._scheme(encoding) == PAIRS else self._isa.packed_tiles * self._isa.tile
+        if self._scheme(encoding) == PAIRS:
+            return sys.maxsize
+        cheap = isinstance(encoding, Encoding) and not encoding.block
+        return self._isa.packed_tiles[cheap] * self._isa.tile
 
     def _matrix(self, weight: PackedWeight) -> Matrix:
         if weight not in self._matrices:

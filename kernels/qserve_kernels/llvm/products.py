@@ -143,7 +143,7 @@ def product(
             for _ in range(probes(isa, encoding))[quad::QUADS]:
                 prefetch(ahead.get())
                 ahead.add(hop)
-            for at in range(0, unit_bytes if tokens == isa.tile else 0, LINE)[quad::QUADS]:
+            for at in range(0, unit_bytes if 2 * tokens >= isa.tile else 0, LINE)[quad::QUADS]:
                 prefetch(first + next_tile + unit * unit_bytes + at)
 
         if isinstance(encoding, Encoding):
