@@ -134,13 +134,15 @@ def product(
     addresses, ahead = [sums + token * 4 * isa.strip for token in range(tokens)], Var(upcoming)
     # The sums stay in registers where a block needs no others.
     held = [Var(floats(at, isa.strip)) for at in addresses] if scheme.group and scheme.groups == 1 else []
+    # With so little arithmetic the loads run far ahead by themselves, and prefetches only get in their way.
+    weight_probes = 0 if scheme == PAIRS and tokens <= 2 else probes(isa, encoding)
     unit_bytes = -(-tokens * scheme.record_bytes * UNIT // scheme.block)
     for index in loop(0, blocks):
         block, first = weights + index * block_bytes, acts + index * stride
         records = [first + token * scheme.record_bytes for token in range(tokens)]
 
         def on_quad(unit: V, quad: int, first: V = first) -> None:
-            for _ in range(probes(isa, encoding))[quad::QUADS]:
+            for _ in range(weight_probes)[quad::QUADS]:
                 prefetch(ahead.get())
                 ahead.add(hop)
             for at in range(0, unit_bytes if 2 * tokens >= isa.tile else 0, LINE)[quad::QUADS]:
