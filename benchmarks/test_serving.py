@@ -14,7 +14,7 @@ CLIENTS, PROMPT, NEW, PREFIX = 16, 128, 64, 2000
 def test_clients(suite, shape):
     with serving(suite, suite.model(shape)) as served, suite.peers(served.ours, CLIENTS, 256) as peers:
         report_streaming(suite, shape, served, (1, PROMPT, NEW), 15 if shape == SMOLLM2 else 5, {})
-        report_streaming(suite, shape, served, (CLIENTS, PROMPT, NEW), 3, peers)
+        report_streaming(suite, shape, served, (CLIENTS, PROMPT, NEW), 11 if shape == SMOLLM2 else 3, peers)
 
 
 @pytest.mark.shapes(SMOLLM2)
