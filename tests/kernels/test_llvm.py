@@ -22,11 +22,12 @@ from kernel_cases import (
     run_op,
     run_steps,
 )  # fmt: skip
-from qserve_core import Encoding, PackedWeight, QServeError
+from qserve_core import Encoding, PackedWeight, QServeError, Segment, Slab
 from qserve_kernels.llvm import attention, compiler, products
-from qserve_kernels.llvm.isa import ISAS, chosen_isa, host_isas
+from qserve_kernels.llvm.emit import I32
+from qserve_kernels.llvm.isa import ISAS, Isa, chosen_isa, host_isas
 from qserve_kernels.llvm.layout import Layout
-from qserve_kernels.ops import Attention, Linear, Routing
+from qserve_kernels.ops import Attention, Linear, Mlp, Routing
 
 ROUNDED, EXACT = Subject("llvm", "cpu", "float16"), Subject("llvm", "cpu", "float32")
 # One of each way to decode and multiply.
@@ -36,12 +37,26 @@ KINDS = [
 ]  # fmt: skip
 
 
+class Imitation(Isa):
+    """An instruction set's shapes and 32-bit sums, in plain IR that any CPU runs."""
+
+    def _multiply_add(self, total, codes, acts):
+        terms = codes.to(I32, signed=self.largest_code == 127) * acts.to(I32)
+        return sum((terms.shuffle(range(byte, terms.lanes, 4)) for byte in range(4)), total or 0)
+
+
 @pytest.fixture(params=ISAS)
 def isa(request, monkeypatch):
-    if ISAS[request.param] not in host_isas():
-        pytest.skip(f"this CPU cannot run {request.param}")
-    monkeypatch.setenv("QSERVE_ISA", request.param)
-    return chosen_isa()
+    wanted = ISAS[request.param]
+    if wanted in host_isas():
+        monkeypatch.setenv("QSERVE_ISA", wanted.name)
+        return chosen_isa()
+    if not wanted.name.startswith("neon"):  # VNNI differs from these only in its shapes, which compile slowly
+        pytest.skip(f"this CPU cannot run {wanted.name}")
+    plain = {"name": f"like-{wanted.name}", "features": (), "shuffle": "", "pause": "", "halves": False}
+    imitation = Imitation(**vars(wanted) | plain)
+    monkeypatch.setattr("qserve_kernels.llvm.backend.chosen_isa", lambda: imitation)
+    return imitation
 
 
 def to_int8(x, block):
@@ -62,6 +77,46 @@ def test_a_product_is_exact_but_for_rounding_activations_to_int8(isa, name):
     tokens = [*range(max(isa.packed_tiles) * isa.tile + 2), 0]  # staged, and then packed
     got = run_op(ROUNDED, lambda ops, x: ops.linear(x, [linear]), [x], [[chunk(tokens[:-1])], [chunk([0])]])
     assert_close(got, apply(linear, to_int8(x, encoding.block or max(encoding.group, 32)))[tokens], 2e-5)
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        *(Encoding(bits, 128) for bits in (3, 4, 5, 6, 7, 8)),
+        Encoding(6, 128, "zero"),
+        Encoding(6, 16, block=256),
+        Encoding(8, 32, block=256),
+        Encoding(8, 32, "min", block=256),
+        Encoding(2, 32, block=256, sub_bits=5, codebook=(-100, -90, 3, 20)),
+        Encoding(2, 32, codebook=(-127, -1, 1, 127)),
+    ],
+    ids=str,
+)
+def test_the_largest_codes_scales_and_activations_do_not_overflow(isa, encoding):
+    """Rows of the lowest and of the highest code, under the lowest and the highest sub-scale."""
+    codes = np.repeat(np.uint8([[0], [2**encoding.bits - 1]] * 2), 256, 1)
+    scales, groups = np.ones((4, 256 // (encoding.block or encoding.group)), np.float16), 256 // encoding.group
+    offsets = {"mid": None, "zero": np.zeros(scales.shape, np.uint8), "min": scales}[encoding.offset]
+    top = 2 ** (encoding.sub_bits - 1)
+    ends = np.int8([-top, top - 1]) if encoding.offset == "mid" else np.uint8([1, 2 * top - 1])
+    subs = np.repeat(ends.repeat(2)[:, None], groups, 1) if encoding.block else None
+    slab = Slab(codes, scales, offsets, subs, subs if encoding.offset == "min" else None)
+    segment = Segment(encoding, 256, lambda rows: Slab(*(None if field is None else field[rows] for field in slab)))
+    linear = Linear(PackedWeight(4, [segment]))
+    x = np.float32([[1] * 256, [-1] * 256, [1, 1, -1, -1] * 64])
+    got = run_op(ROUNDED, lambda ops, x: ops.linear(x, [linear]), [x])
+    assert_close(got[:3], apply(linear, x), 2e-5)
+
+
+@pytest.mark.parametrize("name", [*KINDS, "plain-float16"])
+def test_a_lone_token_reading_several_strips_gets_the_bits_of_a_batch(isa, name):
+    rng, segments = np.random.default_rng(0), [(ENCODINGS[name], 512), (Encoding(4, 32), 64)]
+    # Three groups that end in a partial strip, and five groups with strips left over
+    short, gate, up = (random_linear(rng, rows, segments, bias=True) for rows in (187, 420, 420))
+    mlp, x = Mlp(gate, up, random_linear(rng, 187, 420), "silu"), normal(rng, 2, 576)
+    steps = [[chunk([0, 1])], [chunk([0])], [chunk([1])]]
+    got = run_op(ROUNDED, lambda ops, x: ops.mlp(x, mlp, into=ops.linear(x, [short])), [x], steps)
+    np.testing.assert_array_equal(got[2:], got[:2])
 
 
 def test_an_mlp_rounds_its_input_and_its_hidden_values():

@@ -38,7 +38,8 @@ def target_machine(isa: Isa, triple: str | None = None) -> Any:
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(triple or llvm.get_process_triple())
-    return target.create_target_machine("", ",".join(f"+{feature}" for feature in isa.features), opt=3, jit=True)
+    features = ",".join(f"+{feature}" for feature in (*isa.features, *isa.tuning))
+    return target.create_target_machine("", features, opt=3, jit=True)
 
 
 def optimized(machine: Any, name: str, kernel: Kernel, constants: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from qserve_core import QServeError
 from .emit import I8, I16, I32, V, assembly, const, intrinsic, join, pinned, type_of
 
 _PAIRS = "llvm.x86.avx2.pmadd.ub.sw"
+_WORDS = "llvm.x86.avx2.pmadd.wd"
 _SHUFFLE_256 = "llvm.x86.avx2.pshuf.b"
 _TABLE = "llvm.aarch64.neon.tbl1.v16i8"
 _AVX2 = ("avx2", "fma", "f16c")
@@ -36,10 +37,14 @@ class Isa:
     # Tiles of tokens up to which unpacking again for each beats staging: in general, and for one-level codes.
     packed_tiles: tuple[int, int] = (1, 1)
     pair_dot: str = ""  # the intrinsic that multiplies pairs of bfloat16
+    streams: int = 1  # distant strips that a lone token reads side by side, for the hardware's prefetcher to follow
+    held: int = 8  # sums of a strip that fit in registers beside a tile's products
+    tuning: tuple[str, ...] = ()  # LLVM's features that only steer its choice of instructions
 
-    def digits(self, largest: int) -> list[tuple[int, int]]:
-        """The (shift, largest value) of the pieces in which codes up to `largest` are multiplied."""
-        return [(0, largest)] if largest <= self.largest_code else [(0, 15), (4, 15)]
+    @property
+    def narrow(self) -> bool:
+        """Whether byte products are added up in two int16 for each row, and not in one int32."""
+        return self.dot in ("", _PAIRS)
 
     def look_up(self, table: Sequence[int], codes: V) -> V:
         """table[code] for each byte."""
@@ -52,37 +57,38 @@ class Isa:
         return join([intrinsic(self.shuffle, part.ir.type, tables, part) for part in codes.split(4 * self.lanes)])
 
     def dots(
-        self, codes: Callable[[int, int], V], acts: Callable[[int, int], V], starts: list[V], quads: int, largest: int
-    ) -> list[V]:
-        """Each token's `starts` plus its exact dot products with a strip's rows, over `quads` times four columns.
+        self, codes: Sequence[Callable[[int], V]], acts: Callable[[int, int], V], starts: Sequence[V | None],
+        quads: range,
+    ) -> list[list[V]]:  # fmt: skip
+        """By strip and token: the start plus the byte products, as a 32-bit word for each row. Sums wrap around.
 
-        `codes(quad, digit)` gives four unsigned bytes for each row, and `acts(quad, token)` four signed bytes in an
-        int32. The result is one int32 for each row, for each token.
+        `codes[strip](quad)` gives four unsigned bytes for each row, and `acts(quad, token)` four signed in an int32.
         """
-        totals = [[start.splat(self.lanes)] * (self.strip // self.lanes) for start in starts]
-        in_int32 = self.dot not in ("", _PAIRS)
-        for digit, (shift, peak) in enumerate(self.digits(largest)):
-            # As many sums of pairs as fit in int16 are added up before they are widened.
-            run = quads if in_int32 else min(quads, 32767 // (2 * 127 * peak))
-            direct = in_int32 and not shift
-            for first in range(0, quads, run):
-                partial: list[list[V | None]] = [[total if direct else None for total in row] for row in totals]
-                for quad in range(first, min(first + run, quads)):
-                    registers = codes(quad, digit).split(4 * self.lanes)
-                    for token, sums in enumerate(partial):
-                        x = acts(quad, token).splat(self.lanes).view(I8)
-                        sums[:] = [self._multiply_add(total, w, x) for total, w in zip(sums, registers)]
-                    assembly()  # or the compiler starts every load early, and spills
-                for row, sums in zip(totals, partial):
-                    row[:] = [
-                        part if direct else total + self._widen(part, shift) for total, part in zip(row, sums) if part
-                    ]
-        return [join(row) for row in totals]
+        firsts = [[start and start.splat(self.lanes)] * (self.strip // self.lanes) for start in starts]
+        sums: list[list[list[V]]] = [[[] for _ in starts] for _ in codes]
+        spread = functools.cache(lambda quad, token: acts(quad, token).splat(self.lanes).view(I8))
+        for quad in quads:
+            for read, own in zip(codes, sums):
+                registers = read(quad).split(4 * self.lanes)
+                for token, first in enumerate(firsts):
+                    pairs = zip(own[token] or first, registers)
+                    own[token] = [self._multiply_add(total, w, spread(quad, token)) for total, w in pairs]
+                assembly()  # or the compiler starts every load early, and spills
+        return [list(map(join, own)) for own in sums]
 
-    def word_dots(self, weights: V, acts: V) -> V:
-        """Each row's pair of int16 times one pair, as int32. LLVM finds the instruction for it."""
-        x = acts.splat(self.lanes).view(I16).to(I32)
-        products = [part.view(I16).to(I32) * x for part in weights.split(self.lanes)]
+    def widened(self, sums: V, shift: int = 0, times: V | None = None) -> V:
+        """A result of `dots` as int32, shifted left. Narrow sums may be multiplied by int16 on the way, at no cost."""
+        if not self.narrow:
+            return sums << shift
+        factors = times.view(I16) << shift if times else const(1 << shift, I16, 2 * sums.lanes)
+        return self.word_dots(sums, factors.view(I32))
+
+    def word_dots(self, left: V, right: V) -> V:
+        """The dot product of each lane's two pairs of int16, as int32. LLVM finds the instruction for it."""
+        parts = zip(left.split(self.lanes), left.like(right).split(self.lanes))
+        if self.dot == _PAIRS:  # except where it knows one operand's bits
+            return join([intrinsic(_WORDS, a.ir.type, a.view(I16), b.view(I16)) for a, b in parts])
+        products = [a.view(I16).to(I32) * b.view(I16).to(I32) for a, b in parts]
         return join([p.shuffle(range(0, p.lanes, 2)) + p.shuffle(range(1, p.lanes, 2)) for p in products])
 
     def pair_dots(self, totals: V, weights: V, acts: V) -> V:
@@ -93,23 +99,16 @@ class Isa:
 
     def _multiply_add(self, total: V | None, codes: V, acts: V) -> V:
         """Add byte products to one register: by fours in int32, or by twos in int16."""
-        if self.dot == _PAIRS:
-            pairs = intrinsic(_PAIRS, type_of(I16, 16), codes, acts)
-            return pinned(total + pairs if total else pairs)  # or the compiler reorders the chain, and spills
-        if self.dot:
+        if not self.narrow:
             total = total or const(0, I32, self.lanes)
             return intrinsic(self.dot, total.ir.type, total, codes, acts)
-        codes, acts = codes.view(I16), acts.view(I16)
-        pairs = (codes & 255) * (acts << 8).signed_shift(8) + (codes >> 8) * acts.signed_shift(8)
-        return total + pairs if total else pairs
-
-    def _widen(self, total: V, shift: int) -> V:
-        """The result of `_multiply_add` as int32 lanes, shifted left."""
-        if self.dot == _PAIRS:
-            return intrinsic("llvm.x86.avx2.pmadd.wd", type_of(I32, 8), total, total.like(1 << shift))
-        if not self.dot:
-            total = (total.view(I32) << 16).signed_shift(16) + total.view(I32).signed_shift(16)
-        return total << shift
+        if self.dot:
+            pairs = intrinsic(_PAIRS, type_of(I16, 16), codes, acts)
+        else:
+            codes, acts = codes.view(I16), acts.view(I16)
+            pairs = (codes & 255) * (acts << 8).signed_shift(8) + (codes >> 8) * acts.signed_shift(8)
+        pairs = total.view(I16) + pairs if total else pairs
+        return (pinned(pairs) if self.dot else pairs).view(I32)  # or the compiler reorders the chain, and spills
 
 
 _AVX512 = (*_AVX2, "prfchw", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
@@ -126,7 +125,8 @@ ISAS = {
         replace(_WIDE, name="avx512_bf16", features=(*_AVX512, "avx512bf16"), pair_dot=_PAIR_DOT),
         _WIDE,
         Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 16, 4, 6, 2048, f"{_VNNI}.256", 255, _SHUFFLE_256, "pause"),
-        Isa("avx2", _AVX2, 8, 16, 4, 6, 2048, _PAIRS, 127, _SHUFFLE_256, "pause"),
+        Isa("avx2", _AVX2, 8, 16, 6, 6, 2048, _PAIRS, 127, _SHUFFLE_256, "pause",
+            packed_tiles=(3, 4), streams=4, held=2, tuning=("fast-variable-perlane-shuffle",)),
         Isa("neon_i8mm", ("dotprod", "i8mm"), 4, 16, 3, 6, 2048, _NEON.format("usdot"), 255, _TABLE, "yield"),
         Isa("neon", ("dotprod",), 4, 16, 3, 6, 2048, _NEON.format("sdot"), 127, _TABLE, "yield"),
         Isa("generic", (), 4, 8, 4, 4, 1024, halves=False),

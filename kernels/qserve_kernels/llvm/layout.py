@@ -59,15 +59,17 @@ def pieces(bits: int) -> list[list[Piece]]:
 class Scheme:
     """How activations meet a block. Encodings with the same scheme share kernels, once they are unpacked.
 
-    A token's record for a block holds its int8 values, their float32 step, and one number for each group: the
-    negated sum of the values, as an int32 times the codes' center, or with offsets as a float, or if `paired` an int16.
-    With no groups it holds the values, as floats.
+    A token's record for a block holds its int8 values, their float32 step, and then negated sums of the values. With
+    offsets there is one for each group: a float, or if `paired` an int16. Otherwise there is one for each run and
+    digit, times that digit of the codes' center, from which `Isa.dots` starts. With no groups it holds only floats.
     """
 
     block: int  # columns
     group: int = 0
     offsets: bool = False
-    largest: int = 0  # unsigned code
+    run: int = 0  # columns whose products are added up before they are widened
+    digits: int = 1  # a code that is too large for the instruction set is multiplied as two of 4 bits
+    integer_subs: bool = False  # whether sub-scales are applied while widening, so that a block's sum is an integer
     floats: FloatName = "float32"
 
     @property
@@ -83,19 +85,22 @@ class Scheme:
     def record_bytes(self) -> int:
         if not self.group:
             return np.dtype(self.floats).itemsize * self.block
-        return self.block + 4 + (2 if self.paired else 4) * self.groups
+        sums = self.groups if self.offsets else self.block // self.run * self.digits
+        return self.block + 4 + (2 if self.paired else 4) * sums
 
     def factor_bytes(self, isa: Isa) -> int:
         """Of an unpacked block's float32 scales and then offsets, which its codes follow at a byte for each digit.
 
-        Paired offsets are the first-level offset and then the pairs.
+        Paired offsets are the first-level offset and then the pairs. Integer sub-scales fill both halves of their
+        words, and the first-level scale comes last.
         """
-        return (self.groups + (1 + self.groups // 2 if self.paired else self.groups * self.offsets)) * 4 * isa.strip
+        offsets = 1 + self.groups // 2 if self.paired else self.groups * self.offsets
+        return (self.groups + offsets + self.integer_subs) * 4 * isa.strip
 
     def staged_bytes(self, isa: Isa) -> int:
         if not self.group:
             return 4 * self.block * isa.strip
-        return self.factor_bytes(isa) + len(isa.digits(self.largest)) * self.block * isa.strip
+        return self.factor_bytes(isa) + self.digits * self.block * isa.strip
 
 
 FLOATS = Scheme(UNIT)
@@ -161,8 +166,12 @@ class Layout:
     def scheme(self, isa: Isa) -> Scheme:
         encoding = self.encoding
         largest = max(1, max(encoding.codebook) + self.center) if encoding.codebook else 2**encoding.bits - 1
+        digits = 1 if largest <= isa.largest_code else 2
+        # Narrow sums wrap around, so only the end of a run has to fit, when the center has been taken off.
+        peak = max(self.center, largest - self.center) if digits == 1 else 15
+        run = min(encoding.group, 1 << (32767 // (127 * peak)).bit_length()) if isa.narrow else encoding.group
         return Scheme(
-            self.columns, encoding.group, encoding.offset != "mid", 255 if isa.largest_code == 255 else largest
+            self.columns, encoding.group, encoding.offset != "mid", run, digits, isa.narrow and encoding.block > 0
         )
 
 

@@ -97,7 +97,7 @@ class Multiplier:
         token_bytes, capacity = max(jobs.token_bytes for jobs in plans), feeds[0].extent.capacity
         buffer = self._acts_buffer((capacity + self._isa.tile) * token_bytes)
         recording.need_scratch(4 * (x.columns + max(jobs.widest for jobs in plans)) + 256)
-        recording.need_scratch(matmul.STAGE_BYTES + 8 * capacity * self._isa.strip)
+        recording.need_scratch(matmul.STAGE_BYTES + 8 * max(capacity, self._isa.streams) * self._isa.strip)
 
         preparing, multiplying, norm_fields = [], [], norm_record(recording, norm)
         for feed, jobs, described in zip(feeds, plans, matrices):
@@ -131,21 +131,37 @@ class Multiplier:
             table[tile + staged * isa.tile] = compiled(
                 isa, products.product, scheme=scheme, encoding=source, tokens=tile
             )
+        if tokens == 1 and isa.streams > 1 and not staged:
+            table[-1] = compiled(isa, products.product, scheme=scheme, encoding=encoding, tokens=1, streams=isa.streams)
 
     def _strips_each(self, product: Product) -> int:
         data = self._matrix(product.part.weight).data
         nbytes: int = data.strides[0] * (2 if product.gate else 1)
         return max(1, min(ITEM_BYTES // nbytes, len(data) // (ITEMS_PER_THREAD * self._threads)))
 
-    def _items(self, product: Product) -> list[tuple[Array, ...]]:
-        """The first strips of each work item."""
-        matrices = [self._matrix(part.weight).data for part in (product.part, product.gate) if part]
-        return list(zip(*(data[:: self._strips_each(product)] for data in matrices)))
+    def _apart(self, product: Product) -> int:
+        """The strips between a lone token's streams, or 0 if it reads one stream."""
+        matrices = [self._matrix(part.weight) for part in (product.part, product.gate) if part]
+        packed = all(self._packed_tokens(segment.encoding) for matrix in matrices for segment in matrix.segments)
+        # At a multiple of a large power of two, the streams would compete for the same banks of memory.
+        apart = len(matrices[0].data) // self._isa.streams - 1 | 1
+        return apart if self._isa.streams > 1 and packed and apart >= self._threads else 0
+
+    def _items(self, product: Product) -> list[list[Array]]:
+        """For each work item, the strips at which a lone token starts to read."""
+        up, gate = (self._matrix(part.weight).data for part in (product.part, product.gate or product.part))
+        streams, apart = self._isa.streams, self._apart(product)
+
+        def starts(strip: int) -> list[Array]:
+            group = range(strip // streams, streams * apart, apart) if strip < streams * apart else [strip] * streams
+            return [data[each] for data in (up, gate) for each in group]
+
+        return list(map(starts, range(0, len(up), self._strips_each(product))))
 
     def _task(self, product: Product, matrices: list[Array], acts: Array, extent: Extent) -> Task[Field]:
         strips, each = len(self._matrix(product.part.weight).data), self._strips_each(product)
         arguments = matmul.MultiplyArguments[Field](
-            matrices[0], matrices[-1], product.part.weight.rows, each, acts,
+            matrices[0], matrices[-1], product.part.weight.rows, each, self._apart(product), acts,
             product.out.buffer[:, product.column :], product.out.stride, float(product.scale), product.add,
         )  # fmt: skip
         return self._recording.task(
@@ -160,7 +176,7 @@ class Multiplier:
         for segment in matrix.segments:
             encoding, scheme = segment.encoding, self._scheme(segment.encoding)
             if encoding not in self._variants:
-                self._variants[encoding] = arena.zeros((1 + 2 * isa.tile,), np.int64)
+                self._variants[encoding] = arena.zeros((2 + 2 * isa.tile,), np.int64)
             self._uses.add((extent.within or extent, extent.within is not None, encoding))
             segments.append(self._segment(segment, jobs.job(inputs[first : first + segment.columns], scheme, encoding)))
             first += segment.columns

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Generic, NamedTuple
 
 from qserve_core import Activation
@@ -37,7 +38,7 @@ class SegmentFields(NamedTuple, Generic[F]):
     packed_tokens: F  # up to which the weights are not staged
     packed_hop: F  # bytes of weights for each prefetch of a lone tile
     staged_hop: F
-    variants: F  # kernels: the one that unpacks, packed products for 1 to `tile` tokens, and as many staged ones
+    variants: F  # kernels: unpacking, packed products for 1 to `tile` tokens, as many staged ones, then streams
     job: F
 
 
@@ -109,24 +110,38 @@ def prepare(arguments: V, token: V, scratch: V, *, isa: Isa) -> None:
         call(job.quantize, values, job.blocks, records, t.block_bytes, job.center)
 
 
-def _multiply_strip(isa: Isa, matrix: MatrixFields[V], strip: V, acts: Activations[V], sums: V, scratch: V) -> None:
-    """sums[token] = the strip's bias plus its product with the token."""
+class _Slots(NamedTuple):
+    """What is multiplied at a time: one strip by every token, or several strips by a lone token."""
+
+    number: V
+    strip: V  # the first
+    apart: V  # in strips; 0 for one strip
+
+    def places(self) -> Iterator[tuple[V, V, V]]:
+        """Each slot, with its token and its strip."""
+        for slot in loop(0, self.number):
+            yield slot, self.apart.eq(0).where(slot, 0), self.strip + slot * self.apart
+
+
+def _multiply_slots(
+    isa: Isa, matrix: MatrixFields[V], slots: _Slots, acts: Activations[V], sums: V, scratch: V
+) -> None:
+    """sums[slot] = its strip's bias plus that strip's product with its token."""
     tokens, row_bytes = load(acts.extent), 4 * isa.strip
-    bias = Var(const(0, F32, isa.strip))
-    with when(matrix.bias > 0):
-        bias.set(floats(matrix.bias + strip * row_bytes, isa.strip))
-    for token in loop(0, tokens):
-        store(sums + token * row_bytes, bias.get())
+    for slot, _, strip in slots.places():
+        store(sums + slot * row_bytes, const(0, F32, isa.strip))
+        with when(matrix.bias > 0):
+            store(sums + slot * row_bytes, floats(matrix.bias + strip * row_bytes, isa.strip))
     for index in loop(0, matrix.segment_count):
         segment = fields(SegmentFields, matrix.segments, index)
-        job, weights = fields(Job, segment.job), matrix.data + strip * matrix.strip_bytes + segment.at
+        job, weights = fields(Job, segment.job), matrix.data + slots.strip * matrix.strip_bytes + segment.at
         t, lone = _tiles(acts, job, isa.tile), tokens <= segment.packed_tokens.min(isa.tile)
         with when(lone):
-            product, prefetches = (
-                load(segment.variants + tokens * 8),
-                (weights + isa.ahead, segment.packed_hop, const(0)),
-            )
-            call(product, weights, job.blocks, t.records, t.block_bytes, sums, scratch, *prefetches)
+            product = load(segment.variants + slots.apart.eq(0).where(tokens, 2 * isa.tile + 1) * 8)
+            call(
+                product, weights, job.blocks, t.records, t.block_bytes, sums, scratch,
+                weights + isa.ahead, segment.packed_hop, const(0), slots.apart * matrix.strip_bytes,
+            )  # fmt: skip
         with when(lone.eq(0)):
             _multiply_runs(isa, segment, job.blocks // segment.blocks, weights, t, sums, scratch)
 
@@ -148,7 +163,7 @@ def _multiply_runs(isa: Isa, segment: SegmentFields[V], parts: V, weights: V, t:
             next_tile = (tile + 1 < t.tiles).where(t.tile_bytes, count * parts * t.block_bytes - tile * t.tile_bytes)
             call(
                 product, staged.where(scratch, run), count * parts, acts, t.block_bytes,
-                sums + tile * t.width * (4 * isa.strip), scratch, upcoming + tile * share, hop, next_tile,
+                sums + tile * t.width * (4 * isa.strip), scratch, upcoming + tile * share, hop, next_tile, const(0),
             )  # fmt: skip
 
 
@@ -157,6 +172,7 @@ class MultiplyArguments(NamedTuple, Generic[F]):
     gate: F  # a second matrix, if the kernel is `gated`
     rows: F
     strips_each: F  # in an item
+    apart: F  # strips between a lone token's streams, or 0 if it reads one
     acts: F
     out: F
     stride: F
@@ -167,23 +183,37 @@ class MultiplyArguments(NamedTuple, Generic[F]):
 def multiply(arguments: V, item: V, scratch: V, *, isa: Isa, activation: Activation | None, gated: bool) -> None:
     """Kernel: some columns of out (+)= scale * product, where that may be activated or gated by another product."""
     a = fields(MultiplyArguments, arguments)
-    acts, row_bytes = fields(Activations, a.acts), 4 * isa.strip
-    tokens, out = load(acts.extent), a.out + load(acts.extent + 8) * a.stride
-    sums, first = scratch + STAGE_BYTES, item * a.strips_each
+    tokens = load(fields(Activations, a.acts).extent)
+    apart = tokens.eq(1).where(a.apart, 0) if isa.streams > 1 else const(0)
+    first = item * a.strips_each
     for strip in loop(first, (first + a.strips_each).min((a.rows + (isa.strip - 1)) // isa.strip)):
-        for token in loop(0, tokens):  # another core may hold the lines that the results go to
-            for at in range(0, row_bytes, LINE):
-                prefetch(out + token * a.stride + strip * row_bytes + at, write=True)
-        for which in loop(0, 1 + gated):
-            matrix = fields(MatrixFields, load(arguments + which * 8))
-            _multiply_strip(isa, matrix, strip, acts, sums + which * tokens * row_bytes, scratch)
-        for token in loop(0, tokens):
-            values = floats(sums + token * row_bytes, isa.strip)
-            if activation and gated:
-                values *= activate(floats(sums + (tokens + token) * row_bytes, isa.strip), activation)
-            elif activation:
-                values = activate(values, activation)
-            write_scaled(out + token * a.stride, strip * isa.strip, values, a.rows, a.scale, a.add)
+        # Among the strips that are read several at a time, every so many stands for a group.
+        single = strip >= apart * isa.streams
+        with when(single | (strip % isa.streams).eq(0)):
+            group = _Slots(const(isa.streams), strip // isa.streams, apart)
+            slots = _Slots(*map(single.where, _Slots(tokens, strip, const(0)), group))
+            _multiply_and_write(isa, arguments, slots, scratch, activation, gated)
+
+
+def _multiply_and_write(
+    isa: Isa, arguments: V, slots: _Slots, scratch: V, activation: Activation | None, gated: bool
+) -> None:
+    a = fields(MultiplyArguments, arguments)
+    acts, row_bytes = fields(Activations, a.acts), 4 * isa.strip
+    out, sums = a.out + load(acts.extent + 8) * a.stride, scratch + STAGE_BYTES
+    for _, token, strip in slots.places():  # another core may hold the lines that the results go to
+        for at in range(0, row_bytes, LINE):
+            prefetch(out + token * a.stride + strip * row_bytes + at, write=True)
+    for which in loop(0, 1 + gated):
+        matrix = fields(MatrixFields, load(arguments + which * 8))
+        _multiply_slots(isa, matrix, slots, acts, sums + which * slots.number * row_bytes, scratch)
+    for slot, token, strip in slots.places():
+        values = floats(sums + slot * row_bytes, isa.strip)
+        if activation and gated:
+            values *= activate(floats(sums + (slots.number + slot) * row_bytes, isa.strip), activation)
+        elif activation:
+            values = activate(values, activation)
+        write_scaled(out + token * a.stride, strip * isa.strip, values, a.rows, a.scale, a.add)
 
 
 class LookupSegment(NamedTuple, Generic[F]):

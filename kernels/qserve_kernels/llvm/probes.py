@@ -44,14 +44,14 @@ def multiply(arguments: V, item: V, scratch: V, *, isa: Isa) -> None:
     for at in loop(0, QUADS * 4 * isa.strip, LINE):
         store(data + at, load(load(arguments) + at, I8, LINE))
 
-    def codes(quad: int, digit: int) -> V:
+    def codes(quad: int) -> V:
         return load(data + quad * 4 * isa.strip, I8, 4 * isa.strip)
 
     def acts(quad: int, token: int) -> V:
         return load(data + 4 * (quad * isa.tile + token), I32)
 
     for _ in loop(0, TILES):
-        for token, sums in enumerate(isa.dots(codes, acts, [const(0, I32)] * isa.tile, QUADS, 15)):
+        for token, sums in enumerate(isa.dots([codes], acts, [None] * isa.tile, range(QUADS))[0]):
             store(scratch + token * 4 * isa.strip, sums)
 
 

@@ -6,12 +6,14 @@ All of them do the same arithmetic in the same order, so a token's result does n
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from qserve_core import Encoding, Plain
 
 from ..columns import UNIT
-from .blocks import PackedBlock, StagedBlock, counted, plain_column
+from .blocks import Block, PackedBlock, StagedBlock, counted, plain_column
 from .emit import (
     F32,
     I8,
@@ -35,6 +37,11 @@ from .functions import ROUNDER, ROUNDER_BITS, narrowed
 from .isa import Isa
 from .layout import PAIRS, QUADS, Layout, Scheme, block_shape
 
+STREAM_LEAD = 1024  # bytes by which prefetches lead each of several streams
+
+# Prefetches what is due when the block at an address reaches a unit and a quad
+_OnQuad: TypeAlias = Callable[[V, V, int], None]
+
 
 def quantize(values: V, blocks: V, out: V, stride: V, center: V, *, scheme: Scheme, isa: Isa) -> None:
     """Kernel: one token's floats into its records, which lie `stride` apart."""
@@ -55,63 +62,105 @@ def quantize(values: V, blocks: V, out: V, stride: V, center: V, *, scheme: Sche
                 for at in range(0, scheme.group, LANES)
             ]
             store(record + first, join([part.to(I8) for part in codes]))
-            total = functools.reduce(lambda a, b: a + b, codes).sum() * -1
-            total = total.to(I16 if scheme.paired else F32) if scheme.offsets else total * center.to(I32)
-            store(record + scheme.block + 4 + group * size_of(total.kind), total)
+            if scheme.offsets:
+                total = (_total(codes).sum() * -1).to(I16 if scheme.paired else F32)
+                store(record + scheme.block + 4 + group * size_of(total.kind), total)
+                continue
+            for run, part in enumerate(join(codes).split(scheme.run)):
+                negated = _narrow_sum(part) * -1 if isa.narrow else _total(part.split(LANES)).sum() * -1
+                for digit, times in enumerate([center] if scheme.digits == 1 else [center & 15, center >> 4]):
+                    store(_start(record, scheme, group, run, digit), negated * times.to(negated.kind))
 
 
-def _integer_products(block: PackedBlock | StagedBlock, records: list[V], on_quad: Callable[[V, int], None]) -> list[V]:
-    """Each token's product with a block, in units of the token's step."""
-    isa, scheme = block.isa, block.scheme
+def _total(parts: Iterable[V]) -> V:
+    return functools.reduce(V.__add__, parts)
+
+
+def _narrow_sum(values: V) -> V:
+    """The two int16 that `Isa.dots` makes of these values, if all codes are 1."""
+    while values.lanes > 4:
+        values = _total(values.split(values.lanes // 2))
+    return (values.shuffle([0, 2]) + values.shuffle([1, 3])).to(I16)
+
+
+def _start(record: V, scheme: Scheme, group: V, run: int, digit: int) -> V:
+    """The address of a record's sum, in a scheme with no offsets."""
+    return record + (scheme.block + 4) + ((group * (scheme.group // scheme.run) + run) * scheme.digits + digit) * 4
+
+
+def _group_products(
+    blocks: Sequence[Block], records: list[V], group: V, codes: Callable[[Block, int, int], V]
+) -> list[list[V]]:
+    """By block and token: the product with a group's centered codes, and with its sub-scale if that is an integer."""
+    isa, scheme = blocks[0].isa, blocks[0].scheme
+    quads, parts = scheme.run // 4, []
+
+    def acts(quad: int, token: int) -> V:
+        return load(records[token] + group * scheme.group + 4 * quad, I32)
+
+    for digit, run in itertools.product(range(scheme.digits), range(scheme.group // scheme.run)):
+        starts = [None if scheme.offsets else load(_start(at, scheme, group, run, digit), I32) for at in records]
+        readers = [functools.partial(codes, block, digit) for block in blocks]
+        sums = isa.dots(readers, acts, starts, range(run * quads, (run + 1) * quads))
+        subs = [block.factor(group, 0) if scheme.integer_subs else None for block in blocks]
+        parts.append([[isa.widened(each, 4 * digit, sub) for each in own] for own, sub in zip(sums, subs)])
+    return [[_total(each) for each in zip(*own)] for own in zip(*parts)]
+
+
+def _integer_products(blocks: Sequence[Block], records: list[V], on_quad: _OnQuad) -> Iterator[V]:
+    """Each block's product with each token, in units of the token's step."""
+    isa, scheme = blocks[0].isa, blocks[0].scheme
     units = max(1, scheme.group // UNIT)  # in one turn of the loop
     groups, quads = max(1, UNIT // scheme.group), scheme.group // 4
-    totals = [Var(const(-0.0, F32, isa.strip)) for _ in records]
+    zero = const(0, I32, isa.strip) if scheme.integer_subs else const(-0.0, F32, isa.strip)
+    totals = [[Var(zero) for _ in records] for _ in blocks]
     for turn in counted(scheme.block // (units * UNIT)):
         for half in range(groups):
             group, first = turn * groups + half, half * quads
 
-            def codes(quad: int, digit: int, turn: V = turn, first: int = first) -> V:
+            def codes(block: Block, digit: int, quad: int, turn: V = turn, first: int = first) -> V:
                 unit, quad = divmod(first + quad, QUADS)
                 if digit == 0:
-                    on_quad(turn * units + unit, quad)
+                    on_quad(block.at, turn * units + unit, quad)
                 return block.codes(turn * units + unit, quad, digit)
 
-            def acts(quad: int, token: int, group: V = group) -> V:
-                return load(records[token] + group * scheme.group + 4 * quad, I32)
-
-            sums = [load(record + scheme.block + 4 + group * 4, I32) for record in records]
-            starts = [const(0, I32)] * len(records) if scheme.offsets else sums
-            products = isa.dots(codes, acts, starts, quads, scheme.largest)
-            scale = block.factor(group, 0)
-            offset = block.factor(group, 1) if scheme.offsets and not scheme.paired else None
-            for total, product, negated in zip(totals, products, sums):
-                value = product.to(F32).fma(scale, total.get())
-                total.set(offset.fma(negated.view(F32), value) if offset else value)
+            for block, own, products in zip(blocks, totals, _group_products(blocks, records, group, codes)):
+                scale = block.factor(group, 0)
+                offset = block.factor(group, 1) if scheme.offsets and not scheme.paired else None
+                for total, product, record in zip(own, products, records):
+                    value = product + total.get() if scheme.integer_subs else product.to(F32).fma(scale, total.get())
+                    total.set(offset.fma(load(record + scheme.block + 4 + group * 4, F32), value) if offset else value)
             assembly()
-    if not scheme.paired:
-        return [total.get() for total in totals]
+    for block, own in zip(blocks, totals):
+        results = [total.get().to(F32) * block.scale() if scheme.integer_subs else total.get() for total in own]
+        yield from _with_paired_offsets(block, records, results) if scheme.paired else results
+
+
+def _with_paired_offsets(block: Block, records: list[V], totals: list[V]) -> list[V]:
+    isa, scheme = block.isa, block.scheme
     subs = [Var(const(0, I32, isa.strip)) for _ in records]
     for pair in loop(0, scheme.groups // 2):
         for sub, record in zip(subs, records):
             sub.add(isa.word_dots(block.factor(pair + 1, 1), load(record + scheme.block + 4 + pair * 4, I32)))
-    return [sub.get().to(F32).fma(block.factor(0, 1), total.get()) for sub, total in zip(subs, totals)]
+    return [sub.get().to(F32).fma(block.factor(0, 1), total) for sub, total in zip(subs, totals)]
 
 
 def _float_products(
-    isa: Isa, scheme: Scheme, encoding: Plain, block: V, records: list[V], on_quad: Callable[[V, int], None]
-) -> list[V]:
-    totals = [const(-0.0, F32, isa.strip)] * len(records)
+    isa: Isa, scheme: Scheme, encoding: Plain, blocks: list[V], records: list[V], on_quad: _OnQuad
+) -> Iterator[V]:
+    totals = [[const(-0.0, F32, isa.strip)] * len(records) for _ in blocks]
     for column in range(0, UNIT, 2 if scheme == PAIRS else 1):
-        if column % 4 == 0:
-            on_quad(const(0), column // 4)
-        if scheme == PAIRS:
-            pairs = load(block + column * 2 * isa.strip, I32, isa.strip)
-            totals = [isa.pair_dots(total, pairs, load(at + 2 * column, I32)) for at, total in zip(records, totals)]
-        else:
-            weights = plain_column(isa, encoding, block, column)
-            totals = [weights.fma(load(at + 4 * column, F32), total) for at, total in zip(records, totals)]
+        for block, own in zip(blocks, totals):
+            if column % 4 == 0:
+                on_quad(block, const(0), column // 4)
+            if scheme == PAIRS:
+                pairs = load(block + column * 2 * isa.strip, I32, isa.strip)
+                own[:] = [isa.pair_dots(total, pairs, load(at + 2 * column, I32)) for at, total in zip(records, own)]
+            else:
+                weights = plain_column(isa, encoding, block, column)
+                own[:] = [weights.fma(load(at + 4 * column, F32), total) for at, total in zip(records, own)]
         assembly()
-    return totals
+    return itertools.chain(*totals)
 
 
 def probes(isa: Isa, encoding: Encoding | Plain | None) -> int:
@@ -123,44 +172,63 @@ def probes(isa: Isa, encoding: Encoding | Plain | None) -> int:
 
 
 def product(
-    weights: V, blocks: V, acts: V, stride: V, sums: V, scratch: V, upcoming: V, hop: V, next_tile: V,
-    *, isa: Isa, scheme: Scheme, encoding: Encoding | Plain | None, tokens: int,
+    weights: V, blocks: V, acts: V, stride: V, sums: V, scratch: V, upcoming: V, hop: V, next_tile: V, apart: V,
+    *, isa: Isa, scheme: Scheme, encoding: Encoding | Plain | None, tokens: int, streams: int = 1,
 ) -> None:  # fmt: skip
     """Kernel: sums[token] += blocks times the token. The blocks are packed in `encoding`, or staged if it is `None`.
 
     It prefetches weights from `upcoming` in steps of `hop` bytes, and the activations `next_tile` bytes further on.
+    With several `streams` a lone token meets as many strips, `apart` bytes from each other, and has a sum for each.
     """
     block_bytes = block_shape(encoding)[1] * isa.strip if encoding else scheme.staged_bytes(isa)
-    addresses, ahead = [sums + token * 4 * isa.strip for token in range(tokens)], Var(upcoming)
+    header_bytes = Layout(encoding).codes_at * isa.strip if isinstance(encoding, Encoding) else 0
+    code_bytes = (block_bytes - header_bytes) * UNIT // scheme.block  # of a unit
+    addresses, ahead = [sums + slot * 4 * isa.strip for slot in range(streams * tokens)], Var(upcoming)
     # The sums stay in registers where a block needs no others.
-    held = [Var(floats(at, isa.strip)) for at in addresses] if scheme.group and scheme.groups == 1 else []
+    hold = scheme.group and scheme.groups == 1 and len(addresses) <= isa.held
+    held = [Var(floats(at, isa.strip)) for at in addresses if hold]
     # With so little arithmetic the loads run far ahead by themselves, and prefetches only get in their way.
-    weight_probes = 0 if scheme == PAIRS and tokens <= 2 else probes(isa, encoding)
+    weight_probes = 0 if streams > 1 or (scheme == PAIRS and tokens <= 2) else probes(isa, encoding)
     unit_bytes = -(-tokens * scheme.record_bytes * UNIT // scheme.block)
+
+    def follow(at: V, lines: Iterable[int]) -> None:
+        """Each of several streams must be prefetched line by line in order, or the hardware's prefetcher loses it."""
+        for line in lines if streams > 1 else ():
+            prefetch(at + (STREAM_LEAD + line))
+
+    def opened(block: V, stream: int) -> Block:
+        if not isinstance(encoding, Encoding):
+            return StagedBlock(isa, scheme, block)
+        follow(block, range(0, header_bytes, LINE))
+        return PackedBlock(isa, encoding, block, scratch + stream * scheme.factor_bytes(isa))
+
     for index in loop(0, blocks):
-        block, first = weights + index * block_bytes, acts + index * stride
+        starts = [weights + index * block_bytes + apart * stream for stream in range(streams)]
+        first = acts + index * stride
         records = [first + token * scheme.record_bytes for token in range(tokens)]
 
-        def on_quad(unit: V, quad: int, first: V = first) -> None:
+        def on_quad(block: V, unit: V, quad: int, first: V = first) -> None:
+            lines = (at for at in range(0, code_bytes, LINE) if at * QUADS // code_bytes == quad)
+            follow(block + header_bytes + unit * code_bytes, lines)
             for _ in range(weight_probes)[quad::QUADS]:
                 prefetch(ahead.get())
                 ahead.add(hop)
             for at in range(0, unit_bytes if 2 * tokens >= isa.tile else 0, LINE)[quad::QUADS]:
                 prefetch(first + next_tile + unit * unit_bytes + at)
 
-        if isinstance(encoding, Encoding):
-            products = _integer_products(PackedBlock(isa, encoding, block, scratch), records, on_quad)
-        elif scheme.group:
-            products = _integer_products(StagedBlock(isa, scheme, block), records, on_quad)
+        if scheme.group:
+            products = _integer_products(list(map(opened, starts, range(streams))), records, on_quad)
         else:
-            products = _float_products(isa, scheme, encoding or Plain("float32"), block, records, on_quad)
-        for token, value in enumerate(products):
-            before = held[token].get() if held else floats(addresses[token], isa.strip)
-            after = value.fma(load(records[token] + scheme.block, F32), before) if scheme.group else value + before
+            plain = encoding if isinstance(encoding, Plain) else Plain("float32")
+            products = _float_products(isa, scheme, plain, starts, records, on_quad)
+        for slot, value in enumerate(products):
+            before = held[slot].get() if held else floats(addresses[slot], isa.strip)
+            step = records[slot % tokens] + scheme.block
+            after = value.fma(load(step, F32), before) if scheme.group else value + before
             if held:
-                held[token].set(after)
+                held[slot].set(after)
             else:
-                store(addresses[token], after)
+                store(addresses[slot], after)
     for at, total in zip(addresses, held):
         store(at, total.get())
 
@@ -172,14 +240,14 @@ def stage_codes(weights: V, blocks: V, out: V, *, isa: Isa, encoding: Encoding) 
     for index in loop(0, blocks):
         at = weights + index * (layout.size * isa.strip)
         block = PackedBlock(isa, encoding, at, out + index * scheme.staged_bytes(isa))
+        if scheme.integer_subs:
+            store(block.staged.scale_address(), block.scale())
         for group in range(0 if encoding.block else layout.groups):
             for which in range(1 + scheme.offsets):
                 store(block.staged.factor_address(group, which), block.factor(group, which))
         for unit in counted(layout.columns // UNIT):
             codes = {
-                (quad, digit): block.codes(unit, quad, digit)
-                for quad in range(QUADS)
-                for digit in range(len(isa.digits(scheme.largest)))
+                (quad, digit): block.codes(unit, quad, digit) for quad in range(QUADS) for digit in range(scheme.digits)
             }
             for (quad, digit), value in codes.items():
                 store(block.staged.codes_address(unit, quad, digit), value)

@@ -67,7 +67,7 @@ class Recording:
     ) -> Task[Field]:  # fmt: skip
         return Task(compiled(self.isa, kernel, **constants), self.arena.records([arguments]), count, each, fixed)
 
-    def stage(self, *tasks: Task[Field], weights: Sequence[tuple[Array, ...]] = ()) -> None:
+    def stage(self, *tasks: Task[Field], weights: Sequence[Sequence[Array]] = ()) -> None:
         self._stages.append(Stage(tasks, weights))
         self.most_tasks = max(self.most_tasks, len(tasks))
 

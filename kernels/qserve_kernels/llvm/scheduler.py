@@ -7,6 +7,7 @@ called as kernel(arguments, item, scratch) for each of its items, whose number f
 from __future__ import annotations
 
 import ctypes
+import itertools
 import sys
 import threading
 from collections.abc import Sequence
@@ -60,13 +61,13 @@ class Task(NamedTuple, Generic[F]):
 
 class Stage(NamedTuple):
     tasks: Sequence[Task[Field]]
-    weights: Sequence[tuple[Array, ...]] = ()  # for each item, the memory that it streams, where that is known
+    weights: Sequence[Sequence[Array]] = ()  # for each item, where it starts to stream: twice `isa.streams` places
 
 
 class _StageFields(NamedTuple, Generic[F]):
     tasks: F  # 0 ends the program
     length: F
-    upcoming: F  # int64 [thread, 2]: two addresses at which each thread will start to stream in a later stage
+    upcoming: F  # int64 [thread, place]: addresses at which each thread will start to stream in a later stage
 
 
 class _Control(NamedTuple, Generic[F]):
@@ -92,8 +93,7 @@ def program(arena: Arena, stages: Sequence[Stage], threads: int) -> int:
     for tasks, weights in reversed(stages):
         records.append(_StageFields(arena.records(tasks), len(tasks), upcoming))
         if weights:
-            firsts = (weights[len(weights) * thread // threads] for thread in range(threads))
-            upcoming = arena.records((streams[0], streams[-1]) for streams in firsts)
+            upcoming = arena.records(weights[len(weights) * thread // threads] for thread in range(threads))
     return address(arena.records(reversed(records)))
 
 
@@ -185,13 +185,13 @@ class _Replay:
 
     def wait(self, isa: Isa, polls: V) -> None:
         """Keep memory busy with the next weights. After long, nap, which frees the core for a preempted thread."""
-        warming = (self.warm.get() > 0) & (self.warmed.get() < WARM_BYTES // 2)
+        places = 2 * isa.streams
+        warming, each = (self.warm.get() > 0) & (self.warmed.get() < WARM_BYTES // places), WARM_LINES // places * LINE
         with when(warming):
-            first, second = (load(self.warm.get() + self.me * 16 + at) + self.warmed.get() for at in (0, 8))
-            for at in range(0, WARM_LINES // 2 * LINE, LINE):
-                prefetch(first + at)
-                prefetch(second + at)
-            self.warmed.add(WARM_LINES // 2 * LINE)
+            starts = [load(self.warm.get() + (self.me * places + n) * 8) + self.warmed.get() for n in range(places)]
+            for at, start in itertools.product(range(0, each, LINE), starts):
+                prefetch(start + at)
+            self.warmed.add(each)
         with when(warming.eq(0)):
             assembly(isa.pause)
         with when(polls > SPINS):
