@@ -155,4 +155,24 @@ class PackedBlock:
         return self._field(words, position) | (words << move if move >= 0 else words >> -move) & (1 << bits) - 1 << 16
 
 
+class KeptBlock(PackedBlock):
+    """A packed block that leaves all that it unpacks in `staged`, for later tiles."""
+
+    def __init__(self, isa: Isa, encoding: Encoding, at: V, scratch: V) -> None:
+        super().__init__(isa, encoding, at, scratch)
+        if self.scheme.integer_subs:
+            store(self.staged.scale_address(), self.scale())
+        for group in range(0 if encoding.block else self.layout.groups):
+            for which in range(1 + self.scheme.offsets):
+                store(self.staged.factor_address(group, which), self._first_level(group, which))
+
+    def factor(self, group: V | int, which: int) -> V:
+        return self.staged.factor(group, which)
+
+    def codes(self, unit: V, quad: int, digit: int) -> V:
+        codes = super().codes(unit, quad, digit)
+        store(self.staged.codes_address(unit, quad, digit), codes)
+        return codes
+
+
 Block = PackedBlock | StagedBlock

@@ -34,8 +34,8 @@ class Isa:
     shuffle: str = ""  # the intrinsic that looks bytes up in a table of 16
     pause: str = ""
     halves: bool = True  # whether it converts float16
-    # Tiles of tokens up to which unpacking again for each beats staging: in general, and for one-level codes.
-    packed_tiles: tuple[int, int] = (1, 1)
+    # Tiles of tokens up to which unpacking again for each beats staging: for two-level codes, other codes and floats
+    packed_tiles: tuple[int, int, int] = (1, 1, 1)
     pair_dot: str = ""  # the intrinsic that multiplies pairs of bfloat16
     streams: int = 1  # distant strips that a lone token reads side by side, for the hardware's prefetcher to follow
     held: int = 8  # sums of a strip that fit in registers beside a tile's products
@@ -116,7 +116,7 @@ _VNNI = "llvm.x86.avx512.vpdpbusd"
 _SHUFFLE_512 = "llvm.x86.avx512.pshuf.b.512"
 _NEON = "llvm.aarch64.neon.{}.v4i32.v16i8"
 _PAIR_DOT = "llvm.x86.avx512bf16.dpbf16ps.512"
-_WIDE = Isa("avx512", _AVX512, 16, 32, 6, 12, 8192, f"{_VNNI}.512", 255, _SHUFFLE_512, "pause", packed_tiles=(4, 16))
+_WIDE = Isa("avx512", _AVX512, 16, 32, 6, 12, 8192, f"{_VNNI}.512", 255, _SHUFFLE_512, "pause", packed_tiles=(4, 16, 4))
 
 # Best first.
 ISAS = {
@@ -126,7 +126,7 @@ ISAS = {
         _WIDE,
         Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 16, 4, 6, 2048, f"{_VNNI}.256", 255, _SHUFFLE_256, "pause"),
         Isa("avx2", _AVX2, 8, 16, 6, 6, 2048, _PAIRS, 127, _SHUFFLE_256, "pause",
-            packed_tiles=(3, 4), streams=4, held=2, tuning=("fast-variable-perlane-shuffle",)),
+            packed_tiles=(1, 1, 4), streams=4, held=2, tuning=("fast-variable-perlane-shuffle",)),
         Isa("neon_i8mm", ("dotprod", "i8mm"), 4, 16, 3, 6, 2048, _NEON.format("usdot"), 255, _TABLE, "yield"),
         Isa("neon", ("dotprod",), 4, 16, 3, 6, 2048, _NEON.format("sdot"), 127, _TABLE, "yield"),
         Isa("generic", (), 4, 8, 4, 4, 1024, halves=False),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from ..ops import Linear, Norm
 from . import matmul, products
 from .compiler import compiled
 from .layout import FLOATS, PAIRS, Layout, Scheme, block_shape
-from .matmul import Activations, Job, LookupArguments, LookupSegment, MatrixFields, SegmentFields
+from .matmul import Activations, Job, LookupArguments, LookupSegment, MatrixFields, SegmentFields, Variants
 from .memory import Field
 from .packing import Matrix, StripSegment, pack_matrix
 from .recording import Extent, Recording, Rows
@@ -122,17 +123,18 @@ class Multiplier:
                     self._ready.add((encoding, tokens))
 
     def _compile(self, encoding: Encoding | Plain, tokens: int) -> None:
-        isa, table, scheme = self._isa, self._variants[encoding], self._scheme(encoding)
-        staged = tokens > self._packed_tokens(encoding)
-        if staged:
-            table[0] = compiled(isa, products.stage_codes if scheme.group else products.stage_floats, encoding=encoding)
-        for tile in matmul.tile_sizes(tokens, isa.tile):
-            source = None if staged else encoding
-            table[tile + staged * isa.tile] = compiled(
-                isa, products.product, scheme=scheme, encoding=source, tokens=tile
-            )
-        if tokens == 1 and isa.streams > 1 and not staged:
-            table[-1] = compiled(isa, products.product, scheme=scheme, encoding=encoding, tokens=1, streams=isa.streams)
+        isa, tables = self._isa, Variants(*self._variants[encoding])
+        product = functools.partial(compiled, isa, products.product, scheme=self._scheme(encoding))
+        sizes = matmul.tile_sizes(tokens, isa.tile)
+        if tokens <= self._packed_tokens(encoding):
+            for size in set(sizes):
+                tables.packed[size - 1] = product(encoding=encoding, tokens=size)
+            if tokens == 1 and isa.streams > 1:
+                tables.streaming[0] = product(encoding=encoding, tokens=1, streams=isa.streams)
+            return
+        tables.keeping[sizes[0] - 1] = product(encoding=encoding, tokens=sizes[0], keep=True)
+        for size in set(sizes[1:]):
+            tables.staged[size - 1] = product(encoding=None, tokens=size)
 
     def _strips_each(self, product: Product) -> int:
         data = self._matrix(product.part.weight).data
@@ -176,7 +178,7 @@ class Multiplier:
         for segment in matrix.segments:
             encoding, scheme = segment.encoding, self._scheme(segment.encoding)
             if encoding not in self._variants:
-                self._variants[encoding] = arena.zeros((2 + 2 * isa.tile,), np.int64)
+                self._variants[encoding] = arena.zeros((len(Variants._fields), isa.tile), np.int64)
             self._uses.add((extent.within or extent, extent.within is not None, encoding))
             segments.append(self._segment(segment, jobs.job(inputs[first : first + segment.columns], scheme, encoding)))
             first += segment.columns
@@ -210,8 +212,8 @@ class Multiplier:
             return 0
         if self._scheme(encoding) == PAIRS:
             return sys.maxsize
-        cheap = isinstance(encoding, Encoding) and not encoding.block
-        return self._isa.packed_tiles[cheap] * self._isa.tile
+        two_level, one_level, plain = self._isa.packed_tiles
+        return self._isa.tile * (plain if isinstance(encoding, Plain) else two_level if encoding.block else one_level)
 
     def _matrix(self, weight: PackedWeight) -> Matrix:
         if weight not in self._matrices:

@@ -38,8 +38,17 @@ class SegmentFields(NamedTuple, Generic[F]):
     packed_tokens: F  # up to which the weights are not staged
     packed_hop: F  # bytes of weights for each prefetch of a lone tile
     staged_hop: F
-    variants: F  # kernels: unpacking, packed products for 1 to `tile` tokens, as many staged ones, then streams
+    variants: F  # a `Variants`
     job: F
+
+
+class Variants(NamedTuple, Generic[F]):
+    """An encoding's product kernels. Each field is a table of them, for tiles of 1 to `isa.tile` tokens."""
+
+    packed: F
+    streaming: F
+    keeping: F  # for the first of several tiles, which stages the weights for the others
+    staged: F
 
 
 class MatrixFields(NamedTuple, Generic[F]):
@@ -67,10 +76,10 @@ class _Tiles(NamedTuple):
     tile_bytes: V
 
 
-def tile_sizes(tokens: int, tile: int) -> set[int]:
-    """The sizes of tile that `_tiles` makes."""
+def tile_sizes(tokens: int, tile: int) -> list[int]:
+    """The tiles that `_tiles` makes."""
     width = -(-tokens // -(-tokens // tile))
-    return {width, tokens % width} - {0}
+    return [min(width, tokens - first) for first in range(0, tokens, width)]
 
 
 def _tiles(acts: Activations[V], job: Job[V], tile: int) -> _Tiles:
@@ -110,6 +119,13 @@ def prepare(arguments: V, token: V, scratch: V, *, isa: Isa) -> None:
         call(job.quantize, values, job.blocks, records, t.block_bytes, job.center)
 
 
+def _variants(isa: Isa, segment: SegmentFields[V], tokens: V) -> Variants[V]:
+    """The kernels for a tile of so many tokens."""
+    return Variants._make(
+        load(segment.variants + (tokens + (n * isa.tile - 1)) * 8) for n in range(len(Variants._fields))
+    )
+
+
 class _Slots(NamedTuple):
     """What is multiplied at a time: one strip by every token, or several strips by a lone token."""
 
@@ -137,7 +153,8 @@ def _multiply_slots(
         job, weights = fields(Job, segment.job), matrix.data + slots.strip * matrix.strip_bytes + segment.at
         t, lone = _tiles(acts, job, isa.tile), tokens <= segment.packed_tokens.min(isa.tile)
         with when(lone):
-            product = load(segment.variants + slots.apart.eq(0).where(tokens, 2 * isa.tile + 1) * 8)
+            kernels = _variants(isa, segment, tokens)
+            product = slots.apart.eq(0).where(kernels.packed, kernels.streaming)
             call(
                 product, weights, job.blocks, t.records, t.block_bytes, sums, scratch,
                 weights + isa.ahead, segment.packed_hop, const(0), slots.apart * matrix.strip_bytes,
@@ -149,20 +166,18 @@ def _multiply_slots(
 def _multiply_runs(isa: Isa, segment: SegmentFields[V], parts: V, weights: V, t: _Tiles, sums: V, scratch: V) -> None:
     """Pass every tile over one run of blocks at a time. A block of weights meets `parts` blocks of activations."""
     staged = t.tokens > segment.packed_tokens
-    variants = segment.variants + staged.where(const(8 * isa.tile), 0)
     # The tiles share the work of prefetching as many bytes as the run has, further on in the stream.
     hop = staged.where(segment.staged_hop, segment.packed_hop) // t.tiles + 1
     for first in loop(0, segment.blocks, segment.run):
         count, run = (segment.blocks - first).min(segment.run), weights + first * segment.block_bytes
-        with when(staged):
-            call(load(segment.variants), run, count, scratch)
         upcoming, share = run + segment.run * segment.block_bytes, count * segment.block_bytes // t.tiles
         for tile in loop(0, t.tiles):
-            product = load(variants + (t.tokens - tile * t.width).min(t.width) * 8)
+            kernels, ready = _variants(isa, segment, (t.tokens - tile * t.width).min(t.width)), staged & (tile > 0)
+            product = ready.where(kernels.staged, staged.where(kernels.keeping, kernels.packed))
             acts = t.records + tile * t.tile_bytes + first * parts * t.block_bytes
             next_tile = (tile + 1 < t.tiles).where(t.tile_bytes, count * parts * t.block_bytes - tile * t.tile_bytes)
             call(
-                product, staged.where(scratch, run), count * parts, acts, t.block_bytes,
+                product, ready.where(scratch, run), count * parts, acts, t.block_bytes,
                 sums + tile * t.width * (4 * isa.strip), scratch, upcoming + tile * share, hop, next_tile, const(0),
             )  # fmt: skip
 

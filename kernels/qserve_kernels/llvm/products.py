@@ -13,7 +13,7 @@ from typing import TypeAlias
 from qserve_core import Encoding, Plain
 
 from ..columns import UNIT
-from .blocks import Block, PackedBlock, StagedBlock, counted, plain_column
+from .blocks import Block, KeptBlock, PackedBlock, StagedBlock, counted, plain_column
 from .emit import (
     F32,
     I8,
@@ -165,21 +165,25 @@ def _float_products(
 
 def probes(isa: Isa, encoding: Encoding | Plain | None) -> int:
     """Prefetches of weights in each unit of a product: enough for a lone tile if it reads them packed."""
-    if encoding is None:
-        return 3
+    if encoding is None:  # the fewer tiles there can be, the more each must do
+        return 3 if min(isa.packed_tiles) > 1 else 5
     columns, size = block_shape(encoding)
     return -(-size * isa.strip * UNIT // (columns * LINE))
 
 
 def product(
     weights: V, blocks: V, acts: V, stride: V, sums: V, scratch: V, upcoming: V, hop: V, next_tile: V, apart: V,
-    *, isa: Isa, scheme: Scheme, encoding: Encoding | Plain | None, tokens: int, streams: int = 1,
+    *, isa: Isa, scheme: Scheme, encoding: Encoding | Plain | None, tokens: int, streams: int = 1, keep: bool = False,
 ) -> None:  # fmt: skip
     """Kernel: sums[token] += blocks times the token. The blocks are packed in `encoding`, or staged if it is `None`.
 
     It prefetches weights from `upcoming` in steps of `hop` bytes, and the activations `next_tile` bytes further on.
     With several `streams` a lone token meets as many strips, `apart` bytes from each other, and has a sum for each.
+    With `keep` it leaves the blocks staged in `scratch`.
     """
+    if keep and encoding and not scheme.group:
+        stage_floats(weights, blocks // (block_shape(encoding)[0] // UNIT), scratch, isa=isa, encoding=encoding)
+        weights, encoding = scratch, None
     block_bytes = block_shape(encoding)[1] * isa.strip if encoding else scheme.staged_bytes(isa)
     header_bytes = Layout(encoding).codes_at * isa.strip if isinstance(encoding, Encoding) else 0
     code_bytes = (block_bytes - header_bytes) * UNIT // scheme.block  # of a unit
@@ -188,7 +192,7 @@ def product(
     hold = scheme.group and scheme.groups == 1 and len(addresses) <= isa.held
     held = [Var(floats(at, isa.strip)) for at in addresses if hold]
     # With so little arithmetic the loads run far ahead by themselves, and prefetches only get in their way.
-    weight_probes = 0 if streams > 1 or (scheme == PAIRS and tokens <= 2) else probes(isa, encoding)
+    weight_probes = 0 if streams > 1 or (scheme == PAIRS and tokens <= 2) else probes(isa, None if keep else encoding)
     unit_bytes = -(-tokens * scheme.record_bytes * UNIT // scheme.block)
 
     def follow(at: V, lines: Iterable[int]) -> None:
@@ -196,9 +200,11 @@ def product(
         for line in lines if streams > 1 else ():
             prefetch(at + (STREAM_LEAD + line))
 
-    def opened(block: V, stream: int) -> Block:
+    def opened(index: V, stream: int, block: V) -> Block:
         if not isinstance(encoding, Encoding):
             return StagedBlock(isa, scheme, block)
+        if keep:
+            return KeptBlock(isa, encoding, block, scratch + index * scheme.staged_bytes(isa))
         follow(block, range(0, header_bytes, LINE))
         return PackedBlock(isa, encoding, block, scratch + stream * scheme.factor_bytes(isa))
 
@@ -217,7 +223,7 @@ def product(
                 prefetch(first + next_tile + unit * unit_bytes + at)
 
         if scheme.group:
-            products = _integer_products(list(map(opened, starts, range(streams))), records, on_quad)
+            products = _integer_products([opened(index, *each) for each in enumerate(starts)], records, on_quad)
         else:
             plain = encoding if isinstance(encoding, Plain) else Plain("float32")
             products = _float_products(isa, scheme, plain, starts, records, on_quad)
@@ -231,26 +237,6 @@ def product(
                 store(addresses[slot], after)
     for at, total in zip(addresses, held):
         store(at, total.get())
-
-
-def stage_codes(weights: V, blocks: V, out: V, *, isa: Isa, encoding: Encoding) -> None:
-    """Kernel: unpack blocks to a byte for each digit, with float32 factors."""
-    layout = Layout(encoding)
-    scheme = layout.scheme(isa)
-    for index in loop(0, blocks):
-        at = weights + index * (layout.size * isa.strip)
-        block = PackedBlock(isa, encoding, at, out + index * scheme.staged_bytes(isa))
-        if scheme.integer_subs:
-            store(block.staged.scale_address(), block.scale())
-        for group in range(0 if encoding.block else layout.groups):
-            for which in range(1 + scheme.offsets):
-                store(block.staged.factor_address(group, which), block.factor(group, which))
-        for unit in counted(layout.columns // UNIT):
-            codes = {
-                (quad, digit): block.codes(unit, quad, digit) for quad in range(QUADS) for digit in range(scheme.digits)
-            }
-            for (quad, digit), value in codes.items():
-                store(block.staged.codes_address(unit, quad, digit), value)
 
 
 def stage_floats(weights: V, blocks: V, out: V, *, isa: Isa, encoding: Encoding | Plain) -> None:
