@@ -7,6 +7,7 @@ a token's result is the same whether it is in a tile or alone, and whether one t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
@@ -60,8 +61,7 @@ class Heads:
 
     def row_counts(self, isa: Isa) -> tuple[int, int]:
         """The two sizes of a register tile of queries: for several tokens, and for the rest."""
-        least = max(rows for rows in range(1, isa.queries + 1) if self.share % rows == 0)
-        return isa.queries // least * least, least
+        return isa.queries, max(rows for rows in range(1, isa.queries + 1) if self.share % rows == 0)
 
     def scratch_bytes(self, isa: Isa) -> int:
         return isa.queries * (4 * SPAN + self.partial_bytes) + TILE_TOKENS * self.share * (
@@ -275,7 +275,7 @@ def attend(arguments: V, item: V, scratch: V, *, heads: Heads, isa: Isa) -> None
     for start in loop(low * SPAN, high * SPAN, SPAN):
         done = Var(const(0))
         for _ in while_(lambda done=done: done.get() < rows):  # type: ignore[misc]
-            whole = rows - done.get() >= many
+            whole = done.get() < rows - rows % math.lcm(many, few)
             kernel, taken = whole.where(layer.attend_many, layer.attend_few), whole.where(const(many), few)
             call(kernel, arguments, head, token, done.get(), start, queries + done.get() * (4 * dim), scratch)
             for index in loop(0, taken):
