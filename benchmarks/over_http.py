@@ -27,7 +27,8 @@ class Served(NamedTuple):
 
 @contextlib.contextmanager
 def serving(suite: Suite, model: Path, **options: Any) -> Iterator[Served]:
-    variables = option_variables(suite.options(speculation=False, **options))
+    options |= {"speculation": False, "enable_prefix_caching": True}  # on both sides: a growing cache costs time
+    variables = option_variables(suite.options(**options))
     with suite.ours(model, **options) as ours, launched(model, **variables) as server:
         yield Served(Endpoint(server.url), ours, functools.partial(random_prompts, ours.llm.intake.vocabulary))
 
