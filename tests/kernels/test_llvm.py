@@ -109,14 +109,14 @@ def test_the_largest_codes_scales_and_activations_do_not_overflow(isa, encoding)
 
 
 @pytest.mark.parametrize("name", [*KINDS, "plain-float16"])
-def test_a_lone_token_reading_several_strips_gets_the_bits_of_a_batch(isa, name):
+def test_few_tokens_reading_several_strips_get_the_bits_of_a_batch(isa, name):
     rng, segments = np.random.default_rng(0), [(ENCODINGS[name], 512), (Encoding(4, 32), 64)]
     # Three groups that end in a partial strip, and five groups with strips left over
     short, gate, up = (random_linear(rng, rows, segments, bias=True) for rows in (187, 420, 420))
-    mlp, x = Mlp(gate, up, random_linear(rng, 187, 420), "silu"), normal(rng, 2, 576)
-    steps = [[chunk([0, 1])], [chunk([0])], [chunk([1])]]
+    mlp, x = Mlp(gate, up, random_linear(rng, 187, 420), "silu"), normal(rng, 3, 576)
+    steps = [[chunk([0, 1, 2])], [chunk([0])], [chunk([1, 2])]]
     got = run_op(ROUNDED, lambda ops, x: ops.mlp(x, mlp, into=ops.linear(x, [short])), [x], steps)
-    np.testing.assert_array_equal(got[2:], got[:2])
+    np.testing.assert_array_equal(got[3:], got[:3])
 
 
 def test_an_mlp_rounds_its_input_and_its_hidden_values():

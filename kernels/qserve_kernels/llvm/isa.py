@@ -37,7 +37,7 @@ class Isa:
     # Tiles of tokens up to which unpacking again for each beats staging: for two-level codes, other codes and floats
     packed_tiles: tuple[int, int, int] = (1, 1, 1)
     pair_dot: str = ""  # the intrinsic that multiplies pairs of bfloat16
-    streams: int = 1  # distant strips that a lone token reads side by side, for the hardware's prefetcher to follow
+    streams: int = 1  # distant strips that few tokens read side by side, for the hardware's prefetcher to follow
     held: int = 8  # sums of a strip that fit in registers beside a tile's products
     tuning: tuple[str, ...] = ()  # LLVM's features that only steer its choice of instructions
 

@@ -98,7 +98,7 @@ class Multiplier:
         token_bytes, capacity = max(jobs.token_bytes for jobs in plans), feeds[0].extent.capacity
         buffer = self._acts_buffer((capacity + self._isa.tile) * token_bytes)
         recording.need_scratch(4 * (x.columns + max(jobs.widest for jobs in plans)) + 256)
-        recording.need_scratch(matmul.STAGE_BYTES + 8 * max(capacity, self._isa.streams) * self._isa.strip)
+        recording.need_scratch(matmul.STAGE_BYTES + 8 * (capacity + 2 * self._isa.streams) * self._isa.strip)
 
         preparing, multiplying, norm_fields = [], [], norm_record(recording, norm)
         for feed, jobs, described in zip(feeds, plans, matrices):
@@ -129,8 +129,8 @@ class Multiplier:
         if tokens <= self._packed_tokens(encoding):
             for size in set(sizes):
                 tables.packed[size - 1] = product(encoding=encoding, tokens=size)
-            if tokens == 1 and isa.streams > 1:
-                tables.streaming[0] = product(encoding=encoding, tokens=1, streams=isa.streams)
+            if tokens <= matmul.STREAMING_TOKENS and isa.streams > 1:
+                tables.streaming[tokens - 1] = product(encoding=encoding, tokens=tokens, streams=isa.streams)
             return
         tables.keeping[sizes[0] - 1] = product(encoding=encoding, tokens=sizes[0], keep=True)
         for size in set(sizes[1:]):
@@ -142,7 +142,7 @@ class Multiplier:
         return max(1, min(ITEM_BYTES // nbytes, len(data) // (ITEMS_PER_THREAD * self._threads)))
 
     def _apart(self, product: Product) -> int:
-        """The strips between a lone token's streams, or 0 if it reads one stream."""
+        """The strips between the streams that few tokens read, or 0 if they read only one."""
         matrices = [self._matrix(part.weight) for part in (product.part, product.gate) if part]
         packed = all(self._packed_tokens(segment.encoding) for matrix in matrices for segment in matrix.segments)
         # At a multiple of a large power of two, the streams would compete for the same banks of memory.

@@ -15,6 +15,7 @@ from .scheduler import F
 
 RUN_BYTES = 20480  # of unpacked weights, which stay in the first cache level while the tiles pass over them
 STAGE_BYTES = 40960  # room for a run, or for one block of floats and its factors
+STREAMING_TOKENS = 2  # up to which `isa.streams` strips are read side by side; more are bound by arithmetic
 
 
 class Job(NamedTuple, Generic[F]):
@@ -127,23 +128,25 @@ def _variants(isa: Isa, segment: SegmentFields[V], tokens: V) -> Variants[V]:
 
 
 class _Slots(NamedTuple):
-    """What is multiplied at a time: one strip by every token, or several strips by a lone token."""
+    """What is multiplied at a time: every token by one strip, or by several if there are few tokens."""
 
-    number: V
+    tokens: V
+    strips: V
     strip: V  # the first
-    apart: V  # in strips; 0 for one strip
+    apart: V  # in strips
 
     def places(self) -> Iterator[tuple[V, V, V]]:
         """Each slot, with its token and its strip."""
-        for slot in loop(0, self.number):
-            yield slot, self.apart.eq(0).where(slot, 0), self.strip + slot * self.apart
+        for stream in loop(0, self.strips):
+            for token in loop(0, self.tokens):
+                yield stream * self.tokens + token, token, self.strip + stream * self.apart
 
 
 def _multiply_slots(
     isa: Isa, matrix: MatrixFields[V], slots: _Slots, acts: Activations[V], sums: V, scratch: V
 ) -> None:
     """sums[slot] = its strip's bias plus that strip's product with its token."""
-    tokens, row_bytes = load(acts.extent), 4 * isa.strip
+    tokens, row_bytes = slots.tokens, 4 * isa.strip
     for slot, _, strip in slots.places():
         store(sums + slot * row_bytes, const(0, F32, isa.strip))
         with when(matrix.bias > 0):
@@ -154,7 +157,7 @@ def _multiply_slots(
         t, lone = _tiles(acts, job, isa.tile), tokens <= segment.packed_tokens.min(isa.tile)
         with when(lone):
             kernels = _variants(isa, segment, tokens)
-            product = slots.apart.eq(0).where(kernels.packed, kernels.streaming)
+            product = slots.strips.eq(1).where(kernels.packed, kernels.streaming)
             call(
                 product, weights, job.blocks, t.records, t.block_bytes, sums, scratch,
                 weights + isa.ahead, segment.packed_hop, const(0), slots.apart * matrix.strip_bytes,
@@ -187,7 +190,7 @@ class MultiplyArguments(NamedTuple, Generic[F]):
     gate: F  # a second matrix, if the kernel is `gated`
     rows: F
     strips_each: F  # in an item
-    apart: F  # strips between a lone token's streams, or 0 if it reads one
+    apart: F  # strips between streams, or 0 to read only one
     acts: F
     out: F
     stride: F
@@ -199,15 +202,16 @@ def multiply(arguments: V, item: V, scratch: V, *, isa: Isa, activation: Activat
     """Kernel: some columns of out (+)= scale * product, where that may be activated or gated by another product."""
     a = fields(MultiplyArguments, arguments)
     tokens = load(fields(Activations, a.acts).extent)
-    apart = tokens.eq(1).where(a.apart, 0) if isa.streams > 1 else const(0)
+    apart = (tokens <= STREAMING_TOKENS).where(a.apart, 0) if isa.streams > 1 else const(0)
     first = item * a.strips_each
     for strip in loop(first, (first + a.strips_each).min((a.rows + (isa.strip - 1)) // isa.strip)):
         # Among the strips that are read several at a time, every so many stands for a group.
         single = strip >= apart * isa.streams
         with when(single | (strip % isa.streams).eq(0)):
-            group = _Slots(const(isa.streams), strip // isa.streams, apart)
-            slots = _Slots(*map(single.where, _Slots(tokens, strip, const(0)), group))
-            _multiply_and_write(isa, arguments, slots, scratch, activation, gated)
+            strips = single.where(const(1), isa.streams)
+            _multiply_and_write(
+                isa, arguments, _Slots(tokens, strips, strip // strips, apart), scratch, activation, gated
+            )
 
 
 def _multiply_and_write(
@@ -216,16 +220,17 @@ def _multiply_and_write(
     a = fields(MultiplyArguments, arguments)
     acts, row_bytes = fields(Activations, a.acts), 4 * isa.strip
     out, sums = a.out + load(acts.extent + 8) * a.stride, scratch + STAGE_BYTES
+    count = slots.tokens * slots.strips
     for _, token, strip in slots.places():  # another core may hold the lines that the results go to
         for at in range(0, row_bytes, LINE):
             prefetch(out + token * a.stride + strip * row_bytes + at, write=True)
     for which in loop(0, 1 + gated):
         matrix = fields(MatrixFields, load(arguments + which * 8))
-        _multiply_slots(isa, matrix, slots, acts, sums + which * slots.number * row_bytes, scratch)
+        _multiply_slots(isa, matrix, slots, acts, sums + which * count * row_bytes, scratch)
     for slot, token, strip in slots.places():
         values = floats(sums + slot * row_bytes, isa.strip)
         if activation and gated:
-            values *= activate(floats(sums + (slots.number + slot) * row_bytes, isa.strip), activation)
+            values *= activate(floats(sums + (count + slot) * row_bytes, isa.strip), activation)
         elif activation:
             values = activate(values, activation)
         write_scaled(out + token * a.stride, strip * isa.strip, values, a.rows, a.scale, a.add)

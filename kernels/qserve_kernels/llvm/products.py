@@ -90,7 +90,7 @@ def _start(record: V, scheme: Scheme, group: V, run: int, digit: int) -> V:
 
 def _group_products(
     blocks: Sequence[Block], records: list[V], group: V, codes: Callable[[Block, int, int], V]
-) -> list[list[V]]:
+) -> Iterator[list[V]]:
     """By block and token: the product with a group's centered codes, and with its sub-scale if that is an integer."""
     isa, scheme = blocks[0].isa, blocks[0].scheme
     quads, parts = scheme.run // 4, []
@@ -98,13 +98,17 @@ def _group_products(
     def acts(quad: int, token: int) -> V:
         return load(records[token] + group * scheme.group + 4 * quad, I32)
 
+    if len(blocks) > 1 and len(blocks) * len(records) > isa.tile:  # their sums would not fit in registers
+        for half in (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]):
+            yield from _group_products(half, records, group, codes)
+        return
     for digit, run in itertools.product(range(scheme.digits), range(scheme.group // scheme.run)):
         starts = [None if scheme.offsets else load(_start(at, scheme, group, run, digit), I32) for at in records]
         readers = [functools.partial(codes, block, digit) for block in blocks]
         sums = isa.dots(readers, acts, starts, range(run * quads, (run + 1) * quads))
         subs = [block.factor(group, 0) if scheme.integer_subs else None for block in blocks]
         parts.append([[isa.widened(each, 4 * digit, sub) for each in own] for own, sub in zip(sums, subs)])
-    return [[_total(each) for each in zip(*own)] for own in zip(*parts)]
+    yield from ([_total(each) for each in zip(*own)] for own in zip(*parts))
 
 
 def _integer_products(blocks: Sequence[Block], records: list[V], on_quad: _OnQuad) -> Iterator[V]:
@@ -178,7 +182,7 @@ def product(
     """Kernel: sums[token] += blocks times the token. The blocks are packed in `encoding`, or staged if it is `None`.
 
     It prefetches weights from `upcoming` in steps of `hop` bytes, and the activations `next_tile` bytes further on.
-    With several `streams` a lone token meets as many strips, `apart` bytes from each other, and has a sum for each.
+    With several `streams` it reads as many strips, `apart` bytes from each other, into sums[stream][token].
     With `keep` it leaves the blocks staged in `scratch`.
     """
     if keep and encoding and not scheme.group:
