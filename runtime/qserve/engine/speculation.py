@@ -6,10 +6,7 @@ import sys
 
 MAX_DRAFT = 15
 MAX_BATCH = 8  # with more sequences a step is bound by arithmetic, and guesses gain nothing
-FREE_TOKENS = 4  # a step of up to this many tokens is bound by reading the weights
-# The chance of being right that a guess needs, within those tokens and beyond them. Both are well above what a token
-# costs, so that a CPU with slower arithmetic loses nothing either.
-FREE_TOKEN_CHANCE, TOKEN_CHANCE = 0.2, 0.3
+TOKEN_CHANCE = 0.3  # of being right, which a guess needs: about what one more token adds to a step with AVX2
 CHANCE_PER_NEIGHBOUR = 0.08  # a longer step delays every other sequence in it
 _SEARCHED = (1, 2, 3, 5, 8)  # lengths of the endings that are looked up
 _FIRST_ODDS = (0.0, 0.12, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.88)  # that a guess is right, by the length of its match
@@ -34,12 +31,12 @@ class Lookup:
         if not self._source:
             return []
         period = len(tokens) - self._source
-        crowding = CHANCE_PER_NEIGHBOUR * (batch - 1)
+        needed = TOKEN_CHANCE + CHANCE_PER_NEIGHBOUR * (batch - 1)
         draft: list[int] = []
         chance = 1.0
         for ahead in range(min(limit, MAX_DRAFT)):
             chance *= self._odds[min(self._matched + ahead, _LONGEST)]
-            if chance < crowding + (FREE_TOKEN_CHANCE if batch * (ahead + 2) <= FREE_TOKENS else TOKEN_CHANCE):
+            if chance < needed:
                 break
             draft.append(tokens[self._source + ahead % period])
         return draft
