@@ -108,6 +108,17 @@ def test_the_largest_codes_scales_and_activations_do_not_overflow(isa, encoding)
     assert_close(got[:3], apply(linear, x), 2e-5)
 
 
+@pytest.mark.parametrize("offset", ["mid", "min"])
+@pytest.mark.parametrize("sub_bits", [1, 3, 5, 7])
+def test_sub_scales_that_straddle_bytes_and_words(offset, sub_bits):
+    rng = np.random.default_rng(sub_bits)
+    linear = random_linear(
+        rng, 16, [(Encoding(int(rng.integers(1, 9)), 16, offset, block=256, sub_bits=sub_bits), 256)]
+    )
+    x = rng.standard_normal((1, 256), np.float32)
+    assert_close(run_op(ROUNDED, lambda ops, x: ops.linear(x, [linear]), [x])[:1], apply(linear, to_int8(x, 256)), 2e-5)
+
+
 @pytest.mark.parametrize("name", [*KINDS, "plain-float16"])
 def test_few_tokens_reading_several_strips_get_the_bits_of_a_batch(isa, name):
     rng, segments = np.random.default_rng(0), [(ENCODINGS[name], 512), (Encoding(4, 32), 64)]
@@ -195,9 +206,9 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch):
     script = (
-        "import numpy as np; from qserve_kernels.llvm import compiler, isa, layout, products;"
+        "import numpy as np; from qserve_kernels.llvm import compiler, isa, layout, rounding;"
         "x, y = np.arange(32, dtype='f'), np.zeros(32, 'f');"
-        "copy = compiler.as_function(isa.chosen_isa(), products.quantize, scheme=layout.FLOATS);"
+        "copy = compiler.as_function(isa.chosen_isa(), rounding.quantize, scheme=layout.FLOATS);"
         "copy(x.ctypes.data, 1, y.ctypes.data, 0, 0); print(y.sum())"
     )
 

@@ -171,6 +171,10 @@ def lane_numbers(lanes: int = LANES) -> V:
     return const(list(range(lanes)), I32, lanes)
 
 
+def added(parts: Iterable[V]) -> V:
+    return functools.reduce(V.__add__, parts)
+
+
 def join(parts: list[V]) -> V:
     """Concatenate a power of two of equal vectors."""
     while len(parts) > 1:

@@ -15,7 +15,7 @@ from qserve_core import Activation, Array, Encoding, PackedWeight, Plain
 
 from ..columns import UNIT
 from ..ops import Linear, Norm
-from . import matmul, products
+from . import matmul, products, rounding
 from .compiler import compiled
 from .layout import FLOATS, PAIRS, Layout, Scheme, block_shape
 from .matmul import Activations, Job, LookupArguments, LookupSegment, MatrixFields, SegmentFields, Variants
@@ -243,7 +243,7 @@ class _Jobs:
             arena, blocks = self._recording.arena, len(inputs) // scheme.block
             consecutive = inputs[0] >= 0 and (np.diff(inputs) == 1).all()
             job = Job[Field](
-                compiled(self._recording.isa, products.quantize, scheme=scheme),
+                compiled(self._recording.isa, rounding.quantize, scheme=scheme),
                 None if consecutive else arena.copy(inputs, np.int32),
                 int(inputs[0]), len(inputs), blocks, scheme.record_bytes, center, self.token_bytes,
             )  # fmt: skip

@@ -14,78 +14,15 @@ from qserve_core import Encoding, Plain
 
 from ..columns import UNIT
 from .blocks import Block, KeptBlock, PackedBlock, StagedBlock, counted, plain_column
-from .emit import (
-    F32,
-    I8,
-    I16,
-    I32,
-    LANES,
-    LINE,
-    V,
-    Var,
-    assembly,
-    const,
-    floats,
-    join,
-    load,
-    loop,
-    prefetch,
-    size_of,
-    store,
-)
-from .functions import ROUNDER, ROUNDER_BITS, narrowed
+from .emit import F32, I32, LINE, V, Var, added, assembly, const, floats, load, loop, prefetch, store
 from .isa import Isa
 from .layout import PAIRS, QUADS, Layout, Scheme, block_shape
+from .rounding import start_address
 
 STREAM_LEAD = 1024  # bytes by which prefetches lead each of several streams
 
 # Prefetches what is due when the block at an address reaches a unit and a quad
 _OnQuad: TypeAlias = Callable[[V, V, int], None]
-
-
-def quantize(values: V, blocks: V, out: V, stride: V, center: V, *, scheme: Scheme, isa: Isa) -> None:
-    """Kernel: one token's floats into its records, which lie `stride` apart."""
-    for index in loop(0, blocks):
-        source, record = values + index * (4 * scheme.block), out + index * stride
-        if not scheme.group:
-            store(record, narrowed(isa, floats(source, UNIT), scheme.floats))
-            continue
-        # Magnitudes are compared as integers, so that a NaN wins and reaches the result.
-        magnitudes = [load(source + at, I32, LANES) & 0x7FFFFFFF for at in range(0, 4 * scheme.block, LINE)]
-        peak = functools.reduce(V.max, magnitudes).fold(V.max).view(F32).max(1e-30)
-        store(record + scheme.block, peak * (1 / 127))
-        inverse = const(127.0, F32) / peak
-        for group in counted(scheme.groups):
-            first = group * scheme.group
-            codes = [
-                floats(source + (first + at) * 4).fma(inverse, ROUNDER).view(I32) - ROUNDER_BITS
-                for at in range(0, scheme.group, LANES)
-            ]
-            store(record + first, join([part.to(I8) for part in codes]))
-            if scheme.offsets:
-                total = (_total(codes).sum() * -1).to(I16 if scheme.paired else F32)
-                store(record + scheme.block + 4 + group * size_of(total.kind), total)
-                continue
-            for run, part in enumerate(join(codes).split(scheme.run)):
-                negated = _narrow_sum(part) * -1 if isa.narrow else _total(part.split(LANES)).sum() * -1
-                for digit, times in enumerate([center] if scheme.digits == 1 else [center & 15, center >> 4]):
-                    store(_start(record, scheme, group, run, digit), negated * times.to(negated.kind))
-
-
-def _total(parts: Iterable[V]) -> V:
-    return functools.reduce(V.__add__, parts)
-
-
-def _narrow_sum(values: V) -> V:
-    """The two int16 that `Isa.dots` makes of these values, if all codes are 1."""
-    while values.lanes > 4:
-        values = _total(values.split(values.lanes // 2))
-    return (values.shuffle([0, 2]) + values.shuffle([1, 3])).to(I16)
-
-
-def _start(record: V, scheme: Scheme, group: V, run: int, digit: int) -> V:
-    """The address of a record's sum, in a scheme with no offsets."""
-    return record + (scheme.block + 4) + ((group * (scheme.group // scheme.run) + run) * scheme.digits + digit) * 4
 
 
 def _group_products(
@@ -103,12 +40,12 @@ def _group_products(
             yield from _group_products(half, records, group, codes)
         return
     for digit, run in itertools.product(range(scheme.digits), range(scheme.group // scheme.run)):
-        starts = [None if scheme.offsets else load(_start(at, scheme, group, run, digit), I32) for at in records]
+        starts = [None if scheme.offsets else load(start_address(at, scheme, group, run, digit), I32) for at in records]
         readers = [functools.partial(codes, block, digit) for block in blocks]
         sums = isa.dots(readers, acts, starts, range(run * quads, (run + 1) * quads))
         subs = [block.factor(group, 0) if scheme.integer_subs else None for block in blocks]
         parts.append([[isa.widened(each, 4 * digit, sub) for each in own] for own, sub in zip(sums, subs)])
-    yield from ([_total(each) for each in zip(*own)] for own in zip(*parts))
+    yield from ([added(each) for each in zip(*own)] for own in zip(*parts))
 
 
 def _integer_products(blocks: Sequence[Block], records: list[V], on_quad: _OnQuad) -> Iterator[V]:
