@@ -121,10 +121,11 @@ def test_sub_scales_that_straddle_bytes_and_words(offset, sub_bits):
 
 @pytest.mark.parametrize("name", [*KINDS, "plain-float16"])
 def test_few_tokens_reading_several_strips_get_the_bits_of_a_batch(isa, name):
-    rng, segments = np.random.default_rng(0), [(ENCODINGS[name], 512), (Encoding(4, 32), 64)]
+    rng, segments = np.random.default_rng(0), [(ENCODINGS[name], 256), (Encoding(4, 32), 256)]
     # Three groups that end in a partial strip, and five groups with strips left over
-    short, gate, up = (random_linear(rng, rows, segments, bias=True) for rows in (187, 420, 420))
-    mlp, x = Mlp(gate, up, random_linear(rng, 187, 420), "silu"), normal(rng, 3, 576)
+    short = random_linear(rng, 187, segments, bias=True)
+    gate, up = (random_linear(rng, 420, [(ENCODINGS[name], 512)], bias=True) for _ in range(2))
+    mlp, x = Mlp(gate, up, random_linear(rng, 187, 420), "silu"), normal(rng, 3, 512)
     steps = [[chunk([0, 1, 2])], [chunk([0])], [chunk([1, 2])]]
     got = run_op(ROUNDED, lambda ops, x: ops.mlp(x, mlp, into=ops.linear(x, [short])), [x], steps)
     np.testing.assert_array_equal(got[3:], got[:3])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from .scheduler import Task
 
 ITEM_BYTES = 32768  # of weights in one work item
 ITEMS_PER_THREAD = 8  # at least, where the matrix has that many strips
+STREAMING_TOKENS = 2  # more are bound by arithmetic, and gain nothing from several streams of weights
 
 
 class Product(NamedTuple):
@@ -66,6 +68,7 @@ class Multiplier:
         self._matrices: WeakKeyDictionary[PackedWeight, Matrix] = WeakKeyDictionary()
         self._variants: dict[Encoding | Plain, Array] = {}
         self._uses: set[tuple[Extent, bool, Encoding | Plain]] = set()  # the rows, whether routed, and the weights
+        self._streaming_tokens: Counter[Encoding | Plain] = Counter()  # the most that any product needs
         self._ready: set[tuple[Encoding | Plain, int]] = set()
         self._acts: dict[int, Array] = {}
 
@@ -98,7 +101,9 @@ class Multiplier:
         token_bytes, capacity = max(jobs.token_bytes for jobs in plans), feeds[0].extent.capacity
         buffer = self._acts_buffer((capacity + self._isa.tile) * token_bytes)
         recording.need_scratch(4 * (x.columns + max(jobs.widest for jobs in plans)) + 256)
-        recording.need_scratch(matmul.STAGE_BYTES + 8 * (capacity + 2 * self._isa.streams) * self._isa.strip)
+        recording.need_scratch(
+            matmul.STAGE_BYTES + 8 * (capacity + STREAMING_TOKENS * self._isa.streams) * self._isa.strip
+        )
 
         preparing, multiplying, norm_fields = [], [], norm_record(recording, norm)
         for feed, jobs, described in zip(feeds, plans, matrices):
@@ -129,7 +134,7 @@ class Multiplier:
         if tokens <= self._packed_tokens(encoding):
             for size in set(sizes):
                 tables.packed[size - 1] = product(encoding=encoding, tokens=size)
-            if tokens <= matmul.STREAMING_TOKENS and isa.streams > 1:
+            if tokens <= self._streaming_tokens[encoding]:
                 tables.streaming[tokens - 1] = product(encoding=encoding, tokens=tokens, streams=isa.streams)
             return
         tables.keeping[sizes[0] - 1] = product(encoding=encoding, tokens=sizes[0], keep=True)
@@ -141,18 +146,23 @@ class Multiplier:
         nbytes: int = data.strides[0] * (2 if product.gate else 1)
         return max(1, min(ITEM_BYTES // nbytes, len(data) // (ITEMS_PER_THREAD * self._threads)))
 
-    def _apart(self, product: Product) -> int:
-        """The strips between the streams that few tokens read, or 0 if they read only one."""
+    def _streaming(self, product: Product) -> tuple[int, int]:
+        """Up to how many tokens a product reads several strips side by side, and how many strips apart."""
         matrices = [self._matrix(part.weight) for part in (product.part, product.gate) if part]
-        packed = all(self._packed_tokens(segment.encoding) for matrix in matrices for segment in matrix.segments)
+        encodings = {segment.encoding for matrix in matrices for segment in matrix.segments}
         # At a multiple of a large power of two, the streams would compete for the same banks of memory.
         apart = len(matrices[0].data) // self._isa.streams - 1 | 1
-        return apart if self._isa.streams > 1 and packed and apart >= self._threads else 0
+        if self._isa.streams == 1 or apart < self._threads or not all(map(self._packed_tokens, encodings)):
+            return 0, 0
+        tokens = STREAMING_TOKENS if len(encodings) == 1 else 1  # each kernel of this kind is slow to compile
+        for encoding in encodings:
+            self._streaming_tokens[encoding] = max(tokens, self._streaming_tokens[encoding])
+        return tokens, apart
 
     def _items(self, product: Product) -> list[list[Array]]:
         """For each work item, the strips at which a lone token starts to read."""
         up, gate = (self._matrix(part.weight).data for part in (product.part, product.gate or product.part))
-        streams, apart = self._isa.streams, self._apart(product)
+        streams, (_, apart) = self._isa.streams, self._streaming(product)
 
         def starts(strip: int) -> list[Array]:
             group = range(strip // streams, streams * apart, apart) if strip < streams * apart else [strip] * streams
@@ -163,7 +173,7 @@ class Multiplier:
     def _task(self, product: Product, matrices: list[Array], acts: Array, extent: Extent) -> Task[Field]:
         strips, each = len(self._matrix(product.part.weight).data), self._strips_each(product)
         arguments = matmul.MultiplyArguments[Field](
-            matrices[0], matrices[-1], product.part.weight.rows, each, self._apart(product), acts,
+            matrices[0], matrices[-1], product.part.weight.rows, each, *self._streaming(product), acts,
             product.out.buffer[:, product.column :], product.out.stride, float(product.scale), product.add,
         )  # fmt: skip
         return self._recording.task(

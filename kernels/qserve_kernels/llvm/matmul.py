@@ -15,7 +15,6 @@ from .scheduler import F
 
 RUN_BYTES = 20480  # of unpacked weights, which stay in the first cache level while the tiles pass over them
 STAGE_BYTES = 40960  # room for a run, or for one block of floats and its factors
-STREAMING_TOKENS = 2  # up to which `isa.streams` strips are read side by side; more are bound by arithmetic
 
 
 class Job(NamedTuple, Generic[F]):
@@ -190,7 +189,8 @@ class MultiplyArguments(NamedTuple, Generic[F]):
     gate: F  # a second matrix, if the kernel is `gated`
     rows: F
     strips_each: F  # in an item
-    apart: F  # strips between streams, or 0 to read only one
+    streaming_tokens: F  # up to which `isa.streams` strips are read side by side
+    apart: F  # the strips between those
     acts: F
     out: F
     stride: F
@@ -202,7 +202,7 @@ def multiply(arguments: V, item: V, scratch: V, *, isa: Isa, activation: Activat
     """Kernel: some columns of out (+)= scale * product, where that may be activated or gated by another product."""
     a = fields(MultiplyArguments, arguments)
     tokens = load(fields(Activations, a.acts).extent)
-    apart = (tokens <= STREAMING_TOKENS).where(a.apart, 0) if isa.streams > 1 else const(0)
+    apart = (tokens <= a.streaming_tokens).where(a.apart, 0) if isa.streams > 1 else const(0)
     first = item * a.strips_each
     for strip in loop(first, (first + a.strips_each).min((a.rows + (isa.strip - 1)) // isa.strip)):
         # Among the strips that are read several at a time, every so many stands for a group.
