@@ -104,7 +104,8 @@ def test_probes_do_the_work_that_they_count(isa):
     assert (out[:16] == data.view(np.int32).reshape(-1, 16).sum(0, np.int32)).all()
     as_function(isa, probes.multiply)(arguments, 0, address(out))
     codes, acts = (data[: probes.QUADS * n * 4].reshape(-1, n, 4).astype(int) for n in (isa.strip, isa.tile))
-    assert (out[: isa.tile * isa.strip] == np.einsum("qrc,qtc->tr", codes, acts).ravel()).all()
+    sums = out.view(np.int16).reshape(-1, 2).sum(1) if isa.narrow else out
+    assert (sums[: isa.tile * isa.strip] == np.einsum("qrc,qtc->tr", codes, acts).ravel()).all()
 
 
 def test_formats_by_pattern():
