@@ -131,9 +131,7 @@ class LlvmBackend(Backend[Rows]):
         self._request = arena.zeros((16 + len(self._logits) * sampling.DRAW.size,))
         self._sampled = arena.zeros((len(self._logits),), np.int64)
         arguments = sampling.SampleArguments[Field](logits.buffer, logits.stride, self._request, self._sampled)
-        self._sampler = program(
-            arena, [Stage([recording.task(sampling.sample, arguments, self._request)])], recording.threads
-        )
+        self._sampler = program(arena, [Stage([recording.task(sampling.sample, arguments, self._request)])])
         recording.need_scratch(4 * (logits.columns + sampling.WIDTH))
         self._pool = Pool(recording.isa, arena, self.settings.threads, recording.scratch_bytes, recording.most_tasks)
         self._closers.append(weakref.finalize(self, self._pool.close))

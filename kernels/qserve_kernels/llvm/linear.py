@@ -117,7 +117,7 @@ class Multiplier:
             ]
         recording.stage(*preparing)
         routed = feeds[0].extent.within is not None  # then nobody knows beforehand which weights are needed
-        recording.stage(*multiplying, weights=[] if routed else [s for p in feeds[0].products for s in self._items(p)])
+        recording.stage(*multiplying, weights=[] if routed else self._first_reads(feeds[0].products))
 
     def compile_for(self, counts: Mapping[Extent, int]) -> None:
         """Fill the tables with the kernels that a step with these counts of rows can reach."""
@@ -159,16 +159,20 @@ class Multiplier:
             self._streaming_tokens[encoding] = max(tokens, self._streaming_tokens[encoding])
         return tokens, apart
 
-    def _items(self, product: Product) -> list[list[Array]]:
-        """For each work item, the strips at which a lone token starts to read."""
-        up, gate = (self._matrix(part.weight).data for part in (product.part, product.gate or product.part))
+    def _first_reads(self, products: Sequence[Product]) -> list[list[Array]]:
+        """For each thread, the strips at which its first work item starts to read, if there is a lone token."""
+        items = [
+            (product, strip)
+            for product in products
+            for strip in range(0, len(self._matrix(product.part.weight).data), self._strips_each(product))
+        ]
+        return [self._starts(*items[len(items) * thread // self._threads]) for thread in range(self._threads)]
+
+    def _starts(self, product: Product, strip: int) -> list[Array]:
         streams, (_, apart) = self._isa.streams, self._streaming(product)
-
-        def starts(strip: int) -> list[Array]:
-            group = range(strip // streams, streams * apart, apart) if strip < streams * apart else [strip] * streams
-            return [data[each] for data in (up, gate) for each in group]
-
-        return list(map(starts, range(0, len(up), self._strips_each(product))))
+        group = range(strip // streams, streams * apart, apart) if strip < streams * apart else [strip] * streams
+        parts = product.part, product.gate or product.part
+        return [self._matrix(part.weight).data[each] for part in parts for each in group]
 
     def _task(self, product: Product, matrices: list[Array], acts: Array, extent: Extent) -> Task[Field]:
         strips, each = len(self._matrix(product.part.weight).data), self._strips_each(product)

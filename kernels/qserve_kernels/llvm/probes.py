@@ -89,7 +89,7 @@ class Probes:
     def _program(self, kernel: Kernel, memory: Array, items: int, **constants: Hashable) -> int:
         recording = self._recording
         task = recording.task(kernel, [memory], recording.arena.records([[1]]), items, 0, **constants)
-        return program(recording.arena, [Stage([task])], recording.threads)
+        return program(recording.arena, [Stage([task])])
 
     def _seconds(self, recorded: int) -> float:
         start = time.perf_counter()

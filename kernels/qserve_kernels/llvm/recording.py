@@ -77,5 +77,5 @@ class Recording:
 
     def end_program(self) -> None:
         if self._stages:
-            self.pieces.append(program(self.arena, self._stages, self.threads))
+            self.pieces.append(program(self.arena, self._stages))
         self._stages = []

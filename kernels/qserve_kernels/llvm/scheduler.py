@@ -61,7 +61,7 @@ class Task(NamedTuple, Generic[F]):
 
 class Stage(NamedTuple):
     tasks: Sequence[Task[Field]]
-    weights: Sequence[Sequence[Array]] = ()  # for each item, where it starts to stream: twice `isa.streams` places
+    weights: Sequence[Sequence[Array]] = ()  # for each thread, where it starts to stream: twice `isa.streams` places
 
 
 class _StageFields(NamedTuple, Generic[F]):
@@ -88,12 +88,12 @@ class _OpenTask(NamedTuple):
     arguments: V
 
 
-def program(arena: Arena, stages: Sequence[Stage], threads: int) -> int:
+def program(arena: Arena, stages: Sequence[Stage]) -> int:
     records, upcoming = [_StageFields[Field](0, 0, 0)], None
     for tasks, weights in reversed(stages):
         records.append(_StageFields(arena.records(tasks), len(tasks), upcoming))
         if weights:
-            upcoming = arena.records(weights[len(weights) * thread // threads] for thread in range(threads))
+            upcoming = arena.records(weights)
     return address(arena.records(reversed(records)))
 
 
